@@ -1,0 +1,1 @@
+"""Which node, GPU, cores and NIC each rank gets."""

@@ -1,0 +1,1 @@
+"""From a job to its candidates, the selection and the reasons."""

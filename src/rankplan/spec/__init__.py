@@ -1,0 +1,1 @@
+"""Frozen, typed values that the stages pass to each other."""

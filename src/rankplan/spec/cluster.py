@@ -1,0 +1,52 @@
+"""The wiring of a cluster, as its files describe it. Unknown stays None or empty."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from rankplan.spec.value import Value
+
+CLUSTER_FORMAT_VERSION = 1
+
+NvlinkKind = Literal["switch", "mesh", "pairs", "none"]
+# From a GPU to a NIC, nearest first, in the words of nvidia-smi.
+PciDistance = Literal["PIX", "PXB", "PHB", "NODE", "SYS"]
+
+
+class GpuSlot(Value, frozen=True, kw_only=True):
+    """Where one GPU sits inside its node."""
+
+    index: int
+    numa: int | None = None
+    cpus: str | None = None  # a Linux CPU list, such as "0-55,112-167"
+    nearest_nics: tuple[str, ...] = ()  # every tie
+    nic_distance: PciDistance | None = None
+
+
+class NodeType(Value, frozen=True, kw_only=True):
+    """The inside of a node."""
+
+    gpus: tuple[GpuSlot, ...]
+    nics: tuple[str, ...] | None = None  # None where the format never lists NICs
+    nvlink_islands: tuple[tuple[int, ...], ...] | None = None  # a lone GPU is its own island
+    nvlink_kind: NvlinkKind | None = None
+    gpu: str | None = None  # the GPU's product name, where the file gives one
+
+
+class Node(Value, frozen=True, gc=False):
+    name: str
+    type: int | None = None  # an index into Cluster.node_types
+    switches: tuple[str, ...] = ()  # nearest first; a name means one switch in the whole cluster
+    nvlink_domain: str | None = None  # set where NVLink spans nodes
+    available: bool = True
+
+
+class Cluster(Value, frozen=True, kw_only=True):
+    format_version: int = CLUSTER_FORMAT_VERSION
+    nodes: tuple[Node, ...] = ()
+    node_types: tuple[NodeType, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The cluster as its saved JSON form holds it."""
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])

@@ -1,0 +1,55 @@
+"""What a job may run on: the free nodes of a cluster, their GPU, and the speed of each link."""
+
+from typing import Literal
+
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.value import Value
+
+
+class Link(Value, frozen=True):
+    """Effective figures: per GPU in one direction, and per step of a ring."""
+
+    bandwidth_gb_s: float
+    latency_us: float
+    source: Literal["assumed", "measured"] = "assumed"
+    basis: str = ""  # where the figures came from, in words
+
+
+class Gpu(Value, frozen=True, kw_only=True):
+    """A GPU's data sheet. Rates are dense, and None where unknown."""
+
+    name: str
+    memory_gib: float  # as the driver reports it
+    generation: str | None = None  # volta, ampere, ada, hopper, blackwell or cdna3
+    bf16_tflops: float | None = None  # fp16 on a GPU without bf16
+    fp8_tflops: float | None = None
+    hbm_gb_s: float | None = None
+    source: str = ""
+
+
+class FreeNode(Value, frozen=True, gc=False):
+    node: int  # an index into Cluster.nodes
+    gpus: tuple[int, ...]  # the free GPUs' indices, ascending
+
+
+class Hardware(Value, frozen=True, kw_only=True):
+    cluster: Cluster  # busy nodes too: they decide how wide each switch's uplink is
+    free: tuple[FreeNode, ...]
+    gpu: Gpu
+    gpus_per_node: int
+    # The GPUs of a node that `intra_node` joins. Where no GPUs share NVLink, each is alone.
+    islands: tuple[tuple[int, ...], ...]
+    full_mesh: bool = False  # no switch: k GPUs get (k-1)/(island-1) of the bandwidth
+    intra_node: Link  # inside an island, and inside an NVLink domain that spans nodes
+    pcie: Link  # between the islands of one node
+    inter_node: Link
+    oversubscription: tuple[float, ...] = ()  # per switch tier, leaf first; 1 where it ends
+    description: str  # one line, such as "47 free of 64 nodes × 8 h100-sxm under 4 leaves"
+
+    @property
+    def free_gpus(self) -> int:
+        return sum(len(node.gpus) for node in self.free)
+
+    @property
+    def island_gpus(self) -> int:
+        return min(len(island) for island in self.islands)

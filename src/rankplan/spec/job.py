@@ -1,0 +1,89 @@
+"""A job with every file read and every default filled in."""
+
+from typing import Literal
+
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.layout import Pins
+from rankplan.spec.model import Model
+from rankplan.spec.precision import Precision
+from rankplan.spec.value import Default, Value
+
+EngineName = Literal["vllm", "sglang", "trtllm"]
+FrameworkName = Literal["megatron", "torchtitan", "deepspeed", "fsdp", "nanotron"]
+LauncherName = Literal["slurm", "torchrun", "deepspeed", "mpi", "kubernetes", "ssh"]
+Policy = Literal["boundaries", "fastest"]
+
+
+class Lengths(Value, frozen=True):
+    """A distribution of token counts: (tokens, share) pairs, ascending, whose shares sum to 1."""
+
+    shares: tuple[tuple[int, float], ...]
+
+    @property
+    def longest(self) -> int:
+        return self.shares[-1][0]
+
+    @property
+    def mean(self) -> float:
+        return sum(tokens * share for tokens, share in self.shares)
+
+
+class Objective(Value, frozen=True, kw_only=True):
+    collective_floor_ms: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    min_replicas: int | None = None
+
+
+class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
+    engine: EngineName
+    engine_version: str | None = None
+    runtime_version: str | None = None
+    gpus: int | None = None  # None: all that are free, and a layout may leave some unused
+    precision: Precision
+    kv_precision: Precision
+    reserve_gib: float | None = None
+    memory_utilization: float | None = None
+    micro_batches: int
+    input_tokens: Lengths
+    output_tokens: Lengths
+    decode_batch: int
+    concurrency: int | None = None
+    objective: Objective = Objective()
+
+
+class Training(Value, frozen=True, kw_only=True, tag="train", tag_field="kind"):
+    framework: FrameworkName
+    gpus: int | None = None  # as for serving
+    sequence_length: int
+    global_batch: int
+    precision: Precision
+    flash_attention: bool = True
+    overlap: bool = True
+
+
+class Launch(Value, frozen=True, kw_only=True):
+    launcher: LauncherName
+    command: tuple[str, ...] = ()  # the program and its own arguments, as words
+    name: str = "rankplan"
+    env: tuple[tuple[str, str], ...] = ()
+    model_path: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    time: str | None = None
+    image: str | None = None
+    namespace: str | None = None
+    queue: str | None = None
+
+
+class Job(Value, frozen=True, kw_only=True):
+    """For training, `model.shape` and the GPU's rates are always known, if only by assumption."""
+
+    model: Model
+    hardware: Hardware
+    workload: Serving | Training
+    pins: Pins = Pins()
+    policy: Policy = "boundaries"
+    launch: Launch | None = None
+    defaults: tuple[Default, ...] = ()
+    warnings: tuple[str, ...] = ()

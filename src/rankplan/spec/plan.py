@@ -1,0 +1,182 @@
+"""A plan. `PlanRecord` is the content of parallelism-plan.json."""
+
+from typing import Literal
+
+from rankplan.spec.hardware import Link
+from rankplan.spec.job import Job, Policy
+from rankplan.spec.layout import Axis, Layout, RankOrder, Recompute
+from rankplan.spec.placement import Binding, Placement
+from rankplan.spec.precision import Precision
+from rankplan.spec.value import Default, Value
+
+PLAN_FORMAT_VERSION = 1
+
+Domain = Literal["single_gpu", "intra_node", "inter_node", "pipeline_across_nodes"]
+
+
+class Reason(Value, frozen=True):
+    """Why a candidate does not pass."""
+
+    code: str
+    message: str
+
+
+class Candidate(Value, frozen=True, kw_only=True):
+    tp: int
+    cp: int
+    pp: int
+    dp: int
+    unused_gpus: int
+    domain: Domain
+    weight_gib_per_gpu: float
+    fits: bool
+    passes: bool
+    reasons: tuple[Reason, ...]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(tp=self.tp, cp=self.cp, pp=self.pp, dp=self.dp)
+
+
+class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
+    """A figure is null where the input cannot tell, or where the layout lacks that axis."""
+
+    replicas: int
+    reserve_gib: float
+    decode_collective_floor_ms: float | None
+    kv_cache_tokens: int | None  # per replica
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    output_tokens_per_s: float | None = None
+    pipeline_utilization: float | None = None
+    pipeline_bubble: float | None = None
+    context_all_to_all_ms: float | None = None
+
+
+class TrainingCandidate(Candidate, frozen=True, kw_only=True, tag="train", tag_field="kind"):
+    """The best settings found for one set of degrees. Each breakdown sums to its total."""
+
+    virtual_stages: int
+    micro_batch: int
+    zero: int
+    recompute: Recompute
+    sequence_parallel: bool
+    stage_layers: tuple[int, ...]  # transformer layers on each pipeline stage
+    memory_gib_per_gpu: float
+    memory_breakdown_gib: dict[str, float]
+    step_time_s: float
+    time_breakdown_s: dict[str, float]
+    mfu: float
+    tokens_per_s: float
+    placed: bool  # priced on the free nodes; otherwise on an idealised fabric
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{key: getattr(self, key) for key in Layout.__struct_fields__})
+
+
+class Assumptions(Value, frozen=True, kw_only=True):
+    """What the figures rest on. A key that does not apply, or is unknown, is null."""
+
+    model: str
+    parameters: int
+    model_revision: str | None
+    layers: int | None
+    hidden_size: int | None
+    precision: Precision
+    bytes_per_parameter: float
+    gpu: str
+    gpu_gib: float
+    topology: str
+    links: dict[str, Link]
+    oversubscription: tuple[float, ...]
+    engine: str | None = None
+    engine_version: str | None = None
+    runtime_version: str | None = None
+    runtime_and_kv_reserve_gib: float | None = None
+    input_context_distribution: dict[str, float] | None = None
+    decode_batch: int | None = None
+    framework: str | None = None
+    sequence_length: int | None = None
+    global_batch: int | None = None
+    defaults: tuple[Default, ...] = ()
+
+
+class Violation(Value, frozen=True, kw_only=True):
+    """One group that reaches beyond its axis's boundary."""
+
+    axis: Axis
+    boundary: Literal["nvlink_domain", "leaf"]
+    group: dict[str, int]  # its coordinates on the other axes
+    ranks: tuple[int, ...]
+    nodes: tuple[str, ...]
+    message: str
+
+
+class FailureDomain(Value, frozen=True, kw_only=True):
+    """GPUs that stop together: one serving replica, or a whole training job."""
+
+    replica: int
+    gpus: dict[str, tuple[int, ...]]  # by node name, in rank order
+    leaves: tuple[str, ...]
+
+
+class PlacementRecord(Value, frozen=True, kw_only=True):
+    """Of the selected layout or the one to measure; the lists are empty when there is neither."""
+
+    policy: Policy
+    rank_order: RankOrder
+    hosts: tuple[str, ...] = ()
+    violations: tuple[Violation, ...] = ()
+    failure_domains: tuple[FailureDomain, ...] = ()
+    baselines: dict[str, dict[str, float]] = {}  # noqa: RUF012 (msgspec copies it)
+    notes: tuple[str, ...] = ()
+
+
+class Remedy(Value, frozen=True, kw_only=True):
+    """A change to the job that was planned again and passes."""
+
+    kind: str
+    change: dict[str, str | int | float]  # job file keys and their new values
+    layout: Layout
+    message: str
+
+
+class Answer(Value, frozen=True):
+    question: str
+    answer: str
+
+
+class PlanRecord(Value, frozen=True, kw_only=True):
+    """Every time, rate and memory figure in a plan is an estimate."""
+
+    format_version: int = PLAN_FORMAT_VERSION
+    kind: Literal["serve", "train"]
+    selected: Layout | None
+    to_measure: Layout | None = None
+    rationale: str
+    binding_constraints: tuple[str, ...] = ()  # reason codes, when nothing passes
+    remedies: tuple[Remedy, ...] = ()
+    unjudged: tuple[Reason, ...] = ()  # criteria that the input cannot judge
+    questions: tuple[Answer, ...] = ()  # the five of a serving review
+    warnings: tuple[str, ...] = ()
+    assumptions: Assumptions
+    candidates: tuple[ServingCandidate | TrainingCandidate, ...]
+    layouts_searched: int
+    rejected: dict[str, int]  # of those searched, how many each reason code stopped
+    placement: PlacementRecord
+
+    @property
+    def chosen(self) -> ServingCandidate | TrainingCandidate | None:
+        """The candidate that was placed: the selected one, or the one to measure."""
+        layout = self.selected or self.to_measure
+        return next((each for each in self.candidates if each.layout == layout), None)
+
+
+class Outcome(Value, frozen=True, kw_only=True, eq=False):
+    """All that the writers need."""
+
+    job: Job
+    record: PlanRecord
+    placement: Placement | None
+    bindings: tuple[tuple[Binding, ...], ...] = ()  # per host, for the GPUs that it uses

@@ -1,0 +1,15 @@
+"""Number formats."""
+
+from typing import Literal
+
+Precision = Literal["fp32", "bf16", "fp16", "fp8", "int8", "int4", "mxfp4"]
+
+BYTES_PER_VALUE: dict[Precision, float] = {
+    "fp32": 4,
+    "bf16": 2,
+    "fp16": 2,
+    "fp8": 1,
+    "int8": 1,
+    "int4": 0.5,
+    "mxfp4": 0.5,
+}
