@@ -1,0 +1,181 @@
+"""The output of `nvidia-smi topo -m`: the inside of one node."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from rankplan.errors import InputError
+from rankplan.hostlist import format_cpu_list, parse_cpu_list
+from rankplan.readers.topology import interior
+from rankplan.readers.topology.smi_matrix import HEADER, Matrix, Row, matrices, refusal
+from rankplan.readers.topology.source import Source
+from rankplan.spec.cluster import Cluster, GpuSlot, NodeType, PciDistance
+
+_FIRST_ROW = re.compile(r"GPU0[^\S\n]++X\b", re.IGNORECASE)
+_NIC_LABEL = re.compile(r"NIC[0-9]+", re.IGNORECASE)
+_NIC_LEGEND = re.compile(r"(NIC[0-9]+)\s*:\s*(\S*)", re.IGNORECASE)
+_LINK_LEGEND = re.compile(r"(\S+)\s+=")
+_NIC_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,62}(?<!_)")
+_CLIPPED_WIDTH = 16  # some drivers stop after a column's width: 0,2,4,6,8,10
+
+
+class _Affinity(NamedTuple):
+    """A GPU's columns as printed; empty where the column is."""
+
+    cpus: str
+    numa: str
+
+
+def recognises(text: str) -> bool:
+    return bool(_FIRST_ROW.search(text) or HEADER.search(text))
+
+
+def parse(text: str, source: Source) -> Cluster:
+    types: list[NodeType] = []
+    warnings: list[str] = []
+    unended_line = text.count("\n") + 1
+    for matrix in matrices(text):
+        _check_last_row(matrix, unended_line)
+        types.append(_node_type(matrix, warnings))
+    return Cluster(node_types=tuple(dict.fromkeys(types)), warnings=tuple(dict.fromkeys(warnings)))
+
+
+def _check_last_row(matrix: Matrix, unended_line: int) -> None:
+    """A short last row with no line end was cut, and must not pass for one with empty columns."""
+    row = matrix.rows[-1]
+    if row.line == unended_line and len(matrix.rows) == matrix.gpus:
+        fewest = min((len(r.tail.split()) for r in matrix.rows[:-1]), default=matrix.tail_columns)
+        if len(row.tail.split()) < fewest:
+            raise refusal(row.line, f"the row of {row.name} is cut short in its affinity columns")
+
+
+def _node_type(matrix: Matrix, warnings: list[str]) -> NodeType:
+    rows = matrix.rows[: matrix.gpus]
+    nics = _nic_names(matrix, warnings)
+    affinities = [_affinity(row, matrix.tail_columns) for row in rows]
+    cpus = _cpu_lists(rows, affinities, warnings)
+    gpus = []
+    for index, row in enumerate(rows):
+        distances = cast(list[PciDistance], row.cells[matrix.gpus :])
+        near, distance = interior.nearest(dict(zip(nics, distances, strict=True)))
+        # On Grace the list goes on to name the GPUs' own memory; the CPU's node comes first.
+        numa = min(_numbers(affinities[index].numa, row, "NUMA Affinity"), default=None)
+        gpus.append(
+            GpuSlot(
+                index=index, numa=numa, cpus=cpus[index], nearest_nics=near, nic_distance=distance
+            )
+        )
+    links = [
+        [int(cell[2:]) if cell.startswith("NV") else 0 for cell in row.cells[: matrix.gpus]]
+        for row in rows
+    ]
+    if len(rows) > 1 and not any(map(any, links)) and _is_pci_only(matrix):
+        warnings.append(
+            "The legend has no NV# entry, as with `nvidia-smi topo -mp`, so NVLink is unknown."
+        )
+        return NodeType(gpus=tuple(gpus), nics=nics)
+    return NodeType(
+        gpus=tuple(gpus),
+        nics=nics,
+        nvlink_islands=interior.islands(links),
+        nvlink_kind=interior.nvlink_kind(links),
+    )
+
+
+def _is_pci_only(matrix: Matrix) -> bool:
+    # Drivers from before NVLink lack the entry too, but they say SOC for SYS.
+    entries = {match[1].upper() for _, text in matrix.after if (match := _LINK_LEGEND.match(text))}
+    return {"SYS", "PIX"} <= entries and "NV#" not in entries
+
+
+def _nic_names(matrix: Matrix, warnings: list[str]) -> tuple[str, ...]:
+    legend = {
+        match[1].upper(): (line, match[2])
+        for line, text in matrix.after
+        if (match := _NIC_LEGEND.fullmatch(text.rstrip()))
+    }
+    names: list[str] = []
+    for column in matrix.devices[matrix.gpus :]:
+        line, name = legend.get(column.upper(), (matrix.line, column))
+        if not _NIC_LABEL.fullmatch(name):
+            # Names such as ibP2p1s0 do have capitals, but none has only capitals.
+            name = name.lower() if name.isupper() else name
+        elif legend:
+            last = max(number for number, _ in legend.values())
+            raise refusal(last, f"the NIC legend is cut short: it does not name {column}")
+        else:
+            name = name.upper()
+            warnings.append(
+                "The NIC legend is missing, so NIC0 and the like are labels and not device "
+                "names. Include the end of the output to bind ranks to NICs."
+            )
+        if not _NIC_NAME.fullmatch(name) or name in names:
+            raise refusal(line, f"{name[:40]!r} is cut short, repeated or not a NIC's name")
+        names.append(name)
+    return tuple(names)
+
+
+def _affinity(row: Row, columns: int) -> _Affinity:
+    """Any of the columns may be empty, and a paste with spaces does not show which."""
+    words = row.tail.split()
+    if len(words) > columns:
+        raise refusal(
+            row.line, f"the row of {row.name} has {words[columns][:20]!r} past the last column"
+        )
+    if words and len(words) < columns and not _starts_with_cpus(row.tail):
+        words = [""] * (columns - len(words)) + words
+    cpus, numa, *_ = [*words, "", ""]
+    return _Affinity(cpus, "" if numa == "N/A" else numa)
+
+
+def _starts_with_cpus(tail: str) -> bool:
+    if tail.startswith("\t\t"):
+        return False
+    # A NUMA affinity is one id, or on Grace one id and then ranges.
+    first, *rest = tail.split()[0].split(",")
+    return "-" in first or (bool(rest) and not any("-" in part for part in rest))
+
+
+def _cpu_lists(
+    rows: Sequence[Row], affinities: Sequence[_Affinity], warnings: list[str]
+) -> list[str | None]:
+    """Each GPU's CPUs, or None throughout where binding to the printed ones would starve ranks."""
+    printed = [affinity.cpus for affinity in affinities]
+    if clipped := next(filter(_is_clipped, printed), None):
+        warnings.append(
+            f"The CPU list {clipped[:40]} looks clipped, so no cores are taken from this matrix."
+        )
+        return [None] * len(rows)
+    lists = [
+        None if text in ("", "N/A") else format_cpu_list(_numbers(text, row, "CPU Affinity"))
+        for text, row in zip(printed, rows, strict=True)
+    ]
+    if "" in printed and any(lists):
+        warnings.append(
+            "CPU Affinity is empty for some GPUs, as in a job that holds only some cores, so no "
+            "cores are taken from this matrix. Run nvidia-smi with the whole node to get them."
+        )
+        return [None] * len(rows)
+    return lists
+
+
+def _is_clipped(cpus: str) -> bool:
+    if cpus.endswith((",", "-", "...", "…")):
+        return True
+    ranges = [part.split("-") for part in cpus.split(",")]
+    if not all(len(end) < 9 and end.isdecimal() for ends in ranges for end in ends):
+        return False
+    numbers = [int(end) for ends in ranges for end in ends]
+    if len(numbers) > 1 and numbers[-1] < numbers[-2]:
+        return True  # the last number lost a digit
+    singles = all(ends[0] == ends[-1] for ends in ranges)
+    return singles and len(ranges) > 2 and len(cpus) <= _CLIPPED_WIDTH
+
+
+def _numbers(text: str, row: Row, column: str) -> list[int]:
+    try:
+        return parse_cpu_list(text)
+    except InputError:
+        raise refusal(
+            row.line, f"the {column} of {row.name} is {text[:40]!r}, not a list such as 0-3,8"
+        ) from None
