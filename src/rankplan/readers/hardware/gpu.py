@@ -1,0 +1,105 @@
+"""Which GPU the job runs on."""
+
+from msgspec.structs import replace
+
+from rankplan.catalog import GpuEntry, System, find_gpu, gpus, unmeasured_nvlink_share
+from rankplan.errors import InputError
+from rankplan.readers.hardware.notes import Notes, suggestion
+from rankplan.readers.hardware.section import GpuSection
+from rankplan.spec.hardware import Gpu, Link
+from rankplan.spec.value import Default, Value
+
+# Lends its figures to a GPU that the catalogue lacks: most published measurements are of it.
+STAND_IN = "h100-sxm"
+_FIGURES = ("memory_gib", "generation", "bf16_tflops", "fp8_tflops", "hbm_gb_s")
+_NEEDED_RATES = ("bf16_tflops", "hbm_gb_s")
+_BY_FIGURES = "Describe any other GPU by its figures, as in gpu: {memory_gib: 24}."
+
+
+class GpuChoice(Value, frozen=True, kw_only=True):
+    gpu: Gpu
+    entry: GpuEntry  # the facts about its node; the stand-in's where the GPU is not built in
+    built_in: bool = True
+    whole_node: bool = False  # all GPUs of a node count as one island, however many
+
+
+def choose_gpu(
+    given: str | GpuSection | None, system: System | None, product: str | None
+) -> tuple[GpuChoice, Notes]:
+    """The job's own word comes first, then the preset's, then the `product` in the files."""
+    if isinstance(given, GpuSection):
+        return _from_figures(given), ()
+    name = given or (system.gpu if system else product)
+    if name is None:
+        raise InputError(
+            "nothing says which GPU the nodes have",
+            place="cluster.gpu",
+            remedy="Set cluster.gpu to a name such as h100-sxm, or to {memory_gib: 80}.",
+        )
+    entry = find_gpu(name)
+    if entry is None:
+        raise InputError(
+            f"unknown GPU {name[:80]!r}" + ("" if given else " in the cluster's files"),
+            place="cluster.gpu",
+            remedy=f"{suggestion(name, gpus())} {_BY_FIGURES}",
+        )
+    notes: Notes = ()
+    if not given and not system:
+        notes = (Default("cluster.gpu", entry.gpu.name, f"the cluster's files say {name}"),)
+    return GpuChoice(gpu=entry.gpu, entry=entry), notes
+
+
+def with_rates(gpu: Gpu) -> tuple[Gpu, Notes]:
+    """The GPU with the stand-in's rates for those that it lacks."""
+    missing = [key for key in _NEEDED_RATES if getattr(gpu, key) is None]
+    if not missing:
+        return gpu, ()
+    warning = (
+        f"cluster.gpu gives no {' or '.join(missing)}, so times and MFU rest on the rates of "
+        f"{STAND_IN}. Give the GPU's own rates, or name a built-in GPU."
+    )
+    # Beside the user's own bf16 rate, another GPU's fp8 rate would mean nothing.
+    if gpu.bf16_tflops is None and gpu.fp8_tflops is None:
+        missing.append("fp8_tflops")
+    rates = {key: getattr(gpus()[STAND_IN].gpu, key) for key in missing}
+    defaults = [
+        Default(f"cluster.gpu.{key}", f"{rate:g}", f"that of {STAND_IN}")
+        for key, rate in rates.items()
+    ]
+    return replace(gpu, **rates), (*defaults, warning)
+
+
+def _from_figures(given: GpuSection) -> GpuChoice:
+    figures = {key: getattr(given, key) for key in _FIGURES if getattr(given, key) is not None}
+    known = find_gpu(given.name) if given.name else None
+    if known:
+        source = f"the job ({', '.join(figures)}); " if figures else ""
+        gpu = replace(known.gpu, **figures, source=source + known.gpu.source)
+    elif given.memory_gib is None:
+        nearest = f" {suggestion(given.name, gpus())}" if given.name else ""
+        raise InputError(
+            "a GPU that is not built in needs memory_gib",
+            place="cluster.gpu",
+            remedy=f"Add memory_gib, or name a built-in GPU.{nearest}",
+        )
+    else:
+        name = given.name or f"{given.memory_gib:g} GiB GPU"
+        gpu = Gpu(name=name, source="the job", **figures)
+    entry = _with_nvlink(known or gpus()[STAND_IN], given.nvlink_gb_s, built_in=bool(known))
+    whole_node = bool(entry.nvlink) and (not known or bool(given.nvlink_gb_s and not known.nvlink))
+    return GpuChoice(gpu=gpu, entry=entry, built_in=bool(known), whole_node=whole_node)
+
+
+def _with_nvlink(entry: GpuEntry, peak_gb_s: float | None, *, built_in: bool) -> GpuEntry:
+    if peak_gb_s == 0:
+        return replace(entry, nvlink=None, nvlink_gpus=1, full_mesh=False)
+    if peak_gb_s is not None:
+        share = unmeasured_nvlink_share()
+        basis = f"{share:.0%} of the given {peak_gb_s:g} GB/s peak"
+        link = Link(peak_gb_s * share, entry.intra_node.latency_us, basis=basis)
+        # Where NVLink is an option, it is a bridge between two cards.
+        return replace(entry, nvlink=link, nvlink_gpus=max(entry.nvlink_gpus, 2))
+    if built_in:
+        return entry
+    basis = f"the GPU's own link is unknown, so that of {STAND_IN}"
+    return replace(entry, nvlink=replace(entry.intra_node, basis=basis))

@@ -1,0 +1,139 @@
+"""Which nodes exist, and which of them are free."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rankplan.errors import InputError
+from rankplan.hostlist import expand
+from rankplan.readers.hardware.notes import Notes, counted, some_names
+from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
+from rankplan.readers.hardware.sources import Sources
+from rankplan.spec.cluster import Cluster, Node
+from rankplan.spec.value import Default
+
+
+def list_nodes(section: ClusterSection, sources: Sources) -> tuple[Cluster, Sequence[int], Notes]:
+    """The whole cluster, and the indices of its free nodes in ascending order."""
+    count = _stated_count(section, sources)
+    names = _available_names(section)
+    cluster = sources.cluster
+    if cluster.nodes:
+        cluster, notes = _with_strangers(cluster, names)
+    else:
+        cluster, notes = _inline(sources, count, names)
+    free, busy_notes = _free(cluster, names)
+    return cluster, free, notes + busy_notes
+
+
+def with_nvlink_domains(cluster: Cluster, nodes_per_domain: int) -> Cluster:
+    """The cluster with each run of consecutive nodes made one NVLink domain."""
+    domains = [f"nvl{number}" for number in range(len(cluster.nodes) // nodes_per_domain + 1)]
+    nodes = [
+        Node(node.name, node.type, node.switches, domains[at // nodes_per_domain], node.available)
+        for at, node in enumerate(cluster.nodes)
+    ]
+    return replace(cluster, nodes=tuple(nodes))
+
+
+def _stated_count(section: ClusterSection, sources: Sources) -> int | None:
+    if section.nodes is not None and not 1 <= section.nodes <= MAX_NODES:
+        raise InputError(
+            f"a cluster has from 1 to {MAX_NODES:,} nodes",
+            place="cluster.nodes",
+            remedy="Give a count in that range.",
+        )
+    if section.nodes and sources.preset_nodes and section.nodes != sources.preset_nodes:
+        raise InputError(
+            f"{counted(section.nodes, 'node')} given, but the preset has {sources.preset_nodes:,}",
+            place="cluster.nodes",
+            remedy="Remove cluster.nodes, or the count in cluster.base.",
+        )
+    count = section.nodes or sources.preset_nodes
+    in_files = len(sources.cluster.nodes)
+    if count and in_files and count != in_files:
+        raise InputError(
+            f"{counted(count, 'node')} given, but the fabric has {in_files:,}",
+            place="cluster.nodes" if section.nodes else "cluster.base",
+            remedy="Remove the count. To use part of the fabric, list it in cluster.available.",
+        )
+    return count
+
+
+def _available_names(section: ClusterSection) -> list[str] | None:
+    if section.available is None:
+        return None
+    try:
+        names = list(dict.fromkeys(expand(",".join(listed(section.available)))))
+    except InputError as error:
+        raise InputError(error.problem, place="cluster.available", remedy=error.remedy) from None
+    if not 1 <= len(names) <= MAX_NODES:
+        raise InputError(
+            f"the hostlist names {counted(len(names), 'node')}",
+            place="cluster.available",
+            remedy=f"Name from 1 to {MAX_NODES:,} nodes, or remove the key to use them all.",
+        )
+    return names
+
+
+def _sole_type(cluster: Cluster) -> int | None:
+    return 0 if len(cluster.node_types) == 1 else None
+
+
+def _with_strangers(cluster: Cluster, names: list[str] | None) -> tuple[Cluster, Notes]:
+    """Adds the free nodes that the fabric lacks: a scheduler may know more than the file."""
+    known = {node.name for node in cluster.nodes} if names else set()
+    strangers = [name for name in names or () if name not in known]
+    if not strangers:
+        return cluster, ()
+    node_type = _sole_type(cluster)
+    nodes = cluster.nodes + tuple(Node(name, node_type) for name in strangers)
+    warning = (
+        f"cluster.available names {counted(len(strangers), 'node')} that the fabric lacks "
+        f"({some_names(strangers)}): position unknown, so counted as far from all others."
+    )
+    return replace(cluster, nodes=nodes), (warning,)
+
+
+def _inline(sources: Sources, count: int | None, names: list[str] | None) -> tuple[Cluster, Notes]:
+    cluster = sources.cluster
+    if len(cluster.node_types) > 1:
+        raise InputError(
+            f"the files describe {len(cluster.node_types)} kinds of node, and not which is where",
+            place="cluster.node",
+            remedy="Give the files of one kind of node.",
+        )
+    node_type = _sole_type(cluster)
+    if names and count in (None, len(names)):
+        return replace(cluster, nodes=tuple(Node(name, node_type) for name in names)), ()
+    notes: Notes = ()
+    if count is None:
+        count = sources.system.nodes if sources.system else 1
+        notes = (Default("cluster.nodes", str(count), "no count or fabric was given"),)
+    nodes = tuple([Node(f"node{number}", node_type) for number in range(count)])
+    if names and (strangers := sorted(set(names).difference(node.name for node in nodes))):
+        raise InputError(
+            f"{some_names(strangers)}: not among the cluster's {counted(count, 'node')}",
+            place="cluster.available",
+            remedy=f"Choose from node0 to node{count - 1}, or remove the count of nodes.",
+        )
+    return replace(cluster, nodes=nodes), notes
+
+
+def _free(cluster: Cluster, names: list[str] | None) -> tuple[Sequence[int], Notes]:
+    nodes = cluster.nodes
+    asked: Sequence[int] = range(len(nodes))
+    if names:
+        wanted = set(names)
+        asked = [at for at, node in enumerate(nodes) if node.name in wanted]
+    down = [nodes[at].name for at in asked if not nodes[at].available]
+    if not down:
+        return asked, ()
+    if len(down) == len(asked):
+        raise InputError(
+            f"no node is free: the cluster's files mark {some_names(down)} as unavailable",
+            place="cluster.available",
+            remedy="Choose other nodes, or describe the cluster again once these are back.",
+        )
+    warning = f"Left out {counted(len(down), 'node')} marked unavailable: {some_names(down)}."
+    return [at for at in asked if nodes[at].available], (warning,)

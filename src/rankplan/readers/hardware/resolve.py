@@ -1,0 +1,118 @@
+"""Puts the parts of a `cluster` section together into the hardware that a job may use."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rankplan.readers.hardware.gpu import GpuChoice, choose_gpu, with_rates
+from rankplan.readers.hardware.interior import resolve_interior
+from rankplan.readers.hardware.kinds import keep_alike, main_type, product_mismatch
+from rankplan.readers.hardware.links import link_between_nodes, links_in_node
+from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
+from rankplan.readers.hardware.notes import Notes, counted
+from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
+from rankplan.readers.hardware.sources import Sources, read_sources
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.hardware import FreeNode, Hardware
+from rankplan.spec.value import Default
+
+
+def resolve_hardware(
+    section: str | ClusterSection, folder: Path, *, needs_rates: bool
+) -> tuple[Hardware, tuple[Default, ...]]:
+    """The hardware that a section describes, and every figure that had to be assumed.
+
+    Paths are relative to `folder`. With `needs_rates`, the GPU is sure to have a compute rate and
+    a memory bandwidth.
+    """
+    base_place = "cluster.base"
+    if isinstance(section, str):
+        section, base_place = ClusterSection(base=section), "cluster"
+    hardware, notes = _assemble(section, read_sources(section, folder, base_place))
+    if needs_rates:
+        gpu, rate_notes = with_rates(hardware.gpu)
+        hardware, notes = replace(hardware, gpu=gpu), notes + rate_notes
+    warnings = hardware.cluster.warnings + tuple(note for note in notes if isinstance(note, str))
+    hardware = replace(hardware, cluster=replace(hardware.cluster, warnings=warnings))
+    return hardware, tuple(note for note in notes if isinstance(note, Default))
+
+
+def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Notes]:
+    system = sources.system
+    cluster, free, node_notes = list_nodes(section, sources)
+    asked = section.gpu.name if isinstance(section.gpu, GpuSection) else section.gpu
+    asked = asked or (system.gpu if system else None)
+    kind = main_type(cluster, free, asked)
+    choice, gpu_notes = choose_gpu(section.gpu, system, kind.gpu if kind else None)
+    if choice.built_in:
+        gpu_notes += product_mismatch(kind, choice.gpu.name)
+    interior, interior_notes = resolve_interior(section, choice, kind, system)
+    per_node = len(interior.gpus)
+    free, kind_notes = keep_alike(cluster, free, kind, per_node)
+    domain_notes: Notes = ()
+    if interior.has_nvlink:
+        cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
+    intra_node, pcie, link_notes = links_in_node(section.links or LinksSection(), choice, interior)
+    inter_node, network_notes = link_between_nodes(section, choice, system, per_node)
+    ratios, ratio_notes = _oversubscription(section, sources.cluster)
+    hardware = Hardware(
+        cluster=cluster,
+        free=tuple([FreeNode(at, interior.gpus) for at in free]),
+        gpu=choice.gpu,
+        gpus_per_node=per_node,
+        islands=interior.islands,
+        full_mesh=interior.full_mesh,
+        intra_node=intra_node,
+        pcie=pcie,
+        inter_node=inter_node,
+        oversubscription=ratios,
+        description=_describe(cluster, free, f"{per_node} {choice.gpu.name}"),
+    )
+    about_nodes = node_notes + gpu_notes + interior_notes + kind_notes + domain_notes
+    return hardware, about_nodes + link_notes + network_notes + ratio_notes
+
+
+def _rack_domains(
+    cluster: Cluster, sources: Sources, choice: GpuChoice, per_node: int
+) -> tuple[Cluster, Notes]:
+    """NVLink domains for a GPU whose NVLink spans nodes. Real nodes are never guessed into one."""
+    entry = choice.entry
+    size = entry.nvlink_gpus // max(entry.gpus_per_node, per_node)
+    if size < 2 or len(cluster.nodes) < 2 or any(node.nvlink_domain for node in cluster.nodes):
+        return cluster, ()
+    if sources.cluster.nodes:
+        return cluster, (
+            f"The fabric does not say which {choice.gpu.name} nodes share an NVLink domain, "
+            "so NVLink is taken to end at each node.",
+        )
+    why = f"consecutive nodes fill each NVL{entry.nvlink_gpus} rack"
+    return with_nvlink_domains(cluster, size), (
+        Default("cluster.nodes", f"NVLink domains of {size} nodes", why),
+    )
+
+
+def _oversubscription(section: ClusterSection, fabric: Cluster) -> tuple[tuple[float, ...], Notes]:
+    given = section.oversubscription
+    if isinstance(given, int | float):
+        return (float(given),), ()
+    if given:
+        return tuple(map(float, given)), ()
+    if len({node.switches[0] for node in fabric.nodes if node.switches}) < 2:
+        return (), ()
+    why = "the fabric's files do not give the capacity of the uplinks"
+    return (), (Default("cluster.oversubscription", "1:1", why),)
+
+
+def _describe(cluster: Cluster, free: Sequence[int], gpus: str) -> str:
+    nodes = cluster.nodes
+    text = f"{counted(len(nodes), 'node')} × {gpus}"
+    if len(free) < len(nodes):
+        text = f"{len(free):,} free of {text}"
+    if domains := {node.nvlink_domain for node in nodes} - {None}:
+        text += f" in {counted(len(domains), 'NVLink domain')}"
+    if leaves := {node.switches[0] for node in nodes if node.switches}:
+        text += f" under {counted(len(leaves), 'leaf', 'leaves')}"
+        if unknown := sum(not nodes[at].switches for at in free):
+            text += f", {unknown:,} of unknown position"
+    return text

@@ -1,0 +1,106 @@
+"""The shape of a job file's `cluster` section. The published JSON Schema is made from it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_NODES = 1_000_000
+MAX_GPUS_PER_NODE = 1024
+
+# The bounds lie far outside real hardware. They keep infinity and overflow out of the formulas.
+_Figure = Annotated[float, Meta(ge=1e-3, le=1e9)]
+_FigureOrZero = Annotated[float, Meta(ge=0, le=1e9)]
+_Ratio = Annotated[float, Meta(ge=1, le=1e4)]
+_Text = Annotated[str, Meta(min_length=1)]
+_Texts = _Text | Annotated[tuple[_Text, ...], Meta(min_length=1)]
+
+
+class LinkSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Effective figures of one link, used as given. One that is left out is assumed."""
+
+    bandwidth_gb_s: Annotated[
+        _Figure | None, Meta(description="Per GPU, in one direction, in 10^9 bytes a second.")
+    ] = None
+    latency_us: Annotated[
+        _FigureOrZero | None, Meta(description="Per step of a ring, in microseconds.")
+    ] = None
+
+
+class LinksSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Link figures that replace the assumed ones."""
+
+    intra_node: Annotated[
+        LinkSection | None, Meta(description="Between GPUs of one NVLink domain.")
+    ] = None
+    pcie: Annotated[
+        LinkSection | None, Meta(description="Between GPUs of a node that share no NVLink.")
+    ] = None
+    inter_node: Annotated[LinkSection | None, Meta(description="Between nodes.")] = None
+
+
+class GpuSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A GPU described by its figures."""
+
+    name: Annotated[
+        _Text | None, Meta(description="A label. A built-in GPU's name supplies what is left out.")
+    ] = None
+    memory_gib: Annotated[
+        _Figure | None,
+        Meta(description="As the driver reports it. Required unless `name` is a built-in GPU."),
+    ] = None
+    generation: Annotated[
+        Literal["volta", "ampere", "ada", "hopper", "blackwell", "cdna3"] | None,
+        Meta(description="The architecture."),
+    ] = None
+    bf16_tflops: Annotated[_Figure | None, Meta(description="Dense, not sparse.")] = None
+    fp8_tflops: Annotated[_Figure | None, Meta(description="Dense, not sparse.")] = None
+    hbm_gb_s: Annotated[_Figure | None, Meta(description="Peak memory bandwidth.")] = None
+    nvlink_gb_s: Annotated[
+        _FigureOrZero | None,
+        Meta(description="Peak NVLink rate in one direction; 0 for a GPU without NVLink."),
+    ] = None
+
+
+class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The hardware that the job may use."""
+
+    base: Annotated[
+        _Text | None,
+        Meta(description="A preset such as '4x dgx-h100', or a cluster file, to add to."),
+    ] = None
+    nodes: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_NODES)] | None,
+        Meta(description="How many nodes. Without a fabric they are named node0, node1 and so on."),
+    ] = None
+    gpus_per_node: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_GPUS_PER_NODE)] | None,
+        Meta(description="How many GPUs of each node to use."),
+    ] = None
+    fabric: Annotated[
+        _Texts | None, Meta(description="A file or files that say which node is on which switch.")
+    ] = None
+    node: Annotated[
+        _Texts | None, Meta(description="A file or files that describe the inside of a node.")
+    ] = None
+    available: Annotated[
+        _Texts | None, Meta(description="The free nodes, as a hostlist. All of them by default.")
+    ] = None
+    gpu: Annotated[
+        _Text | GpuSection | None,
+        Meta(description="A built-in GPU such as 'h100-sxm', or a mapping of its figures."),
+    ] = None
+    network_gbps_per_node: Annotated[
+        _Figure | None, Meta(description="The line rate of a node's compute NICs together.")
+    ] = None
+    oversubscription: Annotated[
+        _Ratio | Annotated[tuple[_Ratio, ...], Meta(max_length=16)] | None,
+        Meta(description="Downlink over uplink capacity for each switch tier, leaf first."),
+    ] = None
+    links: Annotated[
+        LinksSection | None, Meta(description="Effective link figures, used as given.")
+    ] = None
+
+
+def listed(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The entries of a key that takes one string or several."""
+    return (value,) if isinstance(value, str) else tuple(value or ())

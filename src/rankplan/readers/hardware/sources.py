@@ -1,0 +1,99 @@
+"""The preset and the files that a `cluster` section names. The only part that touches files."""
+
+import re
+from pathlib import Path
+
+from rankplan.catalog import System, find_gpu, find_system, systems
+from rankplan.errors import InputError
+from rankplan.readers.hardware.notes import suggestion
+from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
+from rankplan.readers.topology import read_cluster
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.value import Value
+
+
+class Sources(Value, frozen=True, kw_only=True):
+    cluster: Cluster  # all files merged; empty when there are none
+    system: System | None = None
+    preset_nodes: int | None = None  # None for a bare system name, which fixes no count
+
+
+def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sources:
+    system, preset_nodes, paths = None, None, []
+    if section.base is not None:
+        count, name = _split_count(section.base)
+        system = find_system(name)
+        if system:
+            preset_nodes = _preset_nodes(count, system, base_place)
+        elif _exists(folder / section.base) or "/" in name or Path(name).suffix[1:].isalpha():
+            paths.append(_file(folder, section.base, base_place))
+        else:
+            raise _unknown_system(name, base_place)
+    paths += [_file(folder, name, "cluster.fabric") for name in listed(section.fabric)]
+    paths += [_file(folder, name, "cluster.node") for name in listed(section.node)]
+    cluster = read_cluster(paths) if paths else Cluster()
+    if section.fabric and not cluster.nodes:
+        raise InputError(
+            "the fabric names no nodes",
+            place="cluster.fabric",
+            remedy="A file that describes the inside of a node goes under cluster.node.",
+        )
+    if section.node and not cluster.node_types:
+        raise InputError(
+            "the file does not describe the inside of a node",
+            place="cluster.node",
+            remedy="Give the output of `nvidia-smi topo -m`; switches go under cluster.fabric.",
+        )
+    return Sources(cluster=cluster, system=system, preset_nodes=preset_nodes)
+
+
+def _split_count(text: str) -> tuple[str | None, str]:
+    match = re.fullmatch(r"([0-9]+)\s*[xX×*]\s*(\S.*)", text.strip())
+    return (match[1], match[2]) if match else (None, text.strip())
+
+
+def _preset_nodes(count: str | None, system: System, place: str) -> int | None:
+    if count is None:
+        return None
+    # The length comes first, because int() refuses thousands of digits.
+    if len(count) > 20 or not 1 <= int(count) * system.nodes <= MAX_NODES:
+        raise InputError(
+            f"a cluster has from 1 to {MAX_NODES:,} nodes",
+            place=place,
+            remedy=f"Give a count from 1 to {MAX_NODES // system.nodes:,} before {system.name}.",
+        )
+    return int(count) * system.nodes
+
+
+def _unknown_system(name: str, place: str) -> InputError:
+    if entry := find_gpu(name):
+        holders = [one.name for one in systems().values() if one.gpu == entry.gpu.name]
+        preset = f"Count systems, as in '1x {holders[0]}', or give" if holders else "Give"
+        return InputError(
+            f"{name!r} is a GPU, not a system",
+            place=place,
+            remedy=f"{preset} cluster.nodes, cluster.gpus_per_node and cluster.gpu.",
+        )
+    return InputError(
+        f"{name[:80]!r} is neither a known system nor a file",
+        place=place,
+        remedy=suggestion(name, systems()),
+    )
+
+
+def _file(folder: Path, name: str, place: str) -> Path:
+    path = folder / name
+    if not _exists(path):
+        raise InputError(
+            f"there is no file {path}",
+            place=place,
+            remedy="Correct the path; in a job file it is relative to that file.",
+        )
+    return path
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # a name that is too long, or a folder that may not be entered
+        return False
