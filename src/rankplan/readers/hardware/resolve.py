@@ -88,7 +88,7 @@ def _rack_domains(
         )
     why = f"consecutive nodes fill each NVL{entry.nvlink_gpus} rack"
     return with_nvlink_domains(cluster, size), (
-        Default("cluster.nodes", f"NVLink domains of {size} nodes", why),
+        Default("cluster.fabric", f"NVLink domains of {size} nodes", why),
     )
 
 

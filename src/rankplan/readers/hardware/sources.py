@@ -94,6 +94,6 @@ def _file(folder: Path, name: str, place: str) -> Path:
 
 def _exists(path: Path) -> bool:
     try:
-        return path.exists()
+        return path.exists() and not path.is_dir()  # a pipe will do
     except OSError:  # a name that is too long, or a folder that may not be entered
         return False
