@@ -22,7 +22,7 @@ def kind(count, islands=None, gpu=None):
 
 @pytest.fixture
 def resolve(tmp_path, monkeypatch):
-    """Resolves keys in a folder that holds tree.conf, and a file "described" that reads as given."""
+    """Resolves keys beside tree.conf and a file "described" that reads as given."""
     (tmp_path / "tree.conf").write_text(TREE)
     (tmp_path / "described").touch()
 
