@@ -1,0 +1,184 @@
+"""Megatron-LM's arguments, as megatron/training/arguments.py reads and checks them."""
+
+from collections.abc import Iterator, Sequence
+
+from rankplan.errors import InputError
+from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
+from rankplan.launch.hosts import training_run
+from rankplan.launch.program import Flag, Program, TrainingRun
+from rankplan.spec.job import Launch, Training
+from rankplan.spec.model import Model, Shape
+from rankplan.spec.plan import Outcome, TrainingCandidate
+from rankplan.spec.precision import Precision
+
+CHECKED_AGAINST = "Megatron-LM core_v0.19.0"
+
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+_PRECISIONS: dict[Precision, tuple[Flag, ...]] = {
+    "fp32": (),
+    "fp16": (Flag("--fp16", rivals=("--bf16",)),),
+    "bf16": (Flag("--bf16", rivals=("--fp16",)),),
+    "fp8": (
+        Flag("--bf16", rivals=("--fp16",)),
+        Flag("--fp8-format", ("hybrid",), rivals=("--fp4-format",)),
+    ),
+}
+_LAYOUT_FLAGS = {
+    "--tensor-model-parallel-size": "tp",
+    "--context-parallel-size": "cp",
+    "--pipeline-model-parallel-size": "pp",
+    "--num-virtual-stages-per-pipeline-rank": "virtual_stages",
+    "--num-layers-per-virtual-pipeline-stage": "virtual_stages",
+    "--pipeline-model-parallel-layout": None,
+    "--decoder-first-pipeline-num-layers": None,
+    "--decoder-last-pipeline-num-layers": None,
+    "--account-for-embedding-in-pipeline-split": None,
+    "--account-for-loss-in-pipeline-split": None,
+    "--use-tp-pp-dp-mapping": None,
+    "--micro-batch-size": "micro_batch",
+    "--use-distributed-optimizer": "zero",
+    "--use-megatron-fsdp": "zero",
+    "--use-torch-fsdp2": "zero",
+    "--data-parallel-sharding-strategy": "zero",
+    "--recompute-granularity": "recompute",
+    "--recompute-activations": "recompute",
+    "--sequence-parallel": "sequence_parallel",
+}
+
+
+def check(model: Model, training: Training, launch: Launch) -> None:
+    if not launch.command:
+        raise InputError(
+            "there is no program to start",
+            place="launch.command",
+            remedy="Name it with its own arguments, as in: pretrain_gpt.py --mock-data",
+        )
+    if training.precision not in _PRECISIONS:
+        raise InputError(
+            f"Megatron has no flags for training in {training.precision}",
+            place="train.precision",
+            remedy=f"Use one of {', '.join(_PRECISIONS)}, or remove the launch section.",
+        )
+    refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
+
+
+def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
+    chosen, model = outcome.record.chosen, outcome.job.model
+    if not isinstance(chosen, TrainingCandidate) or model.shape is None:
+        raise TypeError("a training launch needs a training candidate and the model's shape")
+    flags = (
+        *_degrees(chosen),
+        *_memory(chosen),
+        *_overlap(chosen, training),
+        flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),
+        flag("--seq-length", training.sequence_length),
+        flag("--max-position-embeddings", max(training.sequence_length, model.max_context or 0)),
+        *_PRECISIONS[training.precision],
+        *([] if training.flash_attention else [flag("--attention-backend", "unfused")]),
+        *_sizes(model.shape),
+        *_architecture(model.shape),
+    )
+    # Megatron asserts one connection for TP or CP before Blackwell, and more than one for FSDP.
+    fsdp = chosen.zero in _FSDP_STRATEGIES
+    one_queue = chosen.tp * chosen.cp > 1 and outcome.job.hardware.gpu.generation != "blackwell"
+    env = {_CONNECTIONS: "1"} if one_queue and not fsdp else {}
+    program = Program(
+        checked_against=CHECKED_AGAINST,
+        words=launch.command,
+        flags=not_overridden(flags, launch.command),
+        layout_flags=tuple(_LAYOUT_FLAGS),
+        env=tuple((env | dict(launch.env)).items()),
+        unset=(_CONNECTIONS,) if fsdp else (),
+    )
+    return training_run(outcome, program, launch, chosen.layout.label)
+
+
+def pipeline_layout(stage_layers: Sequence[int], virtual_stages: int) -> str:
+    """Megatron's notation for the chunks of a pipeline: E embeds, t is a layer, L is the loss."""
+    stages = []
+    for stage, layers in enumerate(stage_layers):
+        share, extra = divmod(layers, virtual_stages)
+        chunks = [share + (chunk < extra) for chunk in range(virtual_stages)]
+        # The chunks that also hold the embedding and the loss are the short ones.
+        stages.append(chunks[::-1] if stage == 0 else chunks)
+    in_model_order = [layers for chunks in zip(*stages, strict=True) for layers in chunks]
+    return "E" + "|".join(f"t*{layers}" if layers else "" for layers in in_model_order) + "L"
+
+
+def _degrees(chosen: TrainingCandidate) -> Iterator[Flag]:
+    yield flag("--tensor-model-parallel-size", chosen.tp)
+    yield flag("--context-parallel-size", chosen.cp)
+    yield flag("--pipeline-model-parallel-size", chosen.pp)
+    layers, virtual = chosen.stage_layers, chosen.virtual_stages
+    if len(set(layers)) > 1 or layers[0] % virtual:
+        yield flag("--pipeline-model-parallel-layout", pipeline_layout(layers, virtual))
+    elif virtual > 1:
+        yield flag("--num-virtual-stages-per-pipeline-rank", virtual)
+    if chosen.sequence_parallel:
+        yield flag("--sequence-parallel")
+    yield flag("--micro-batch-size", chosen.micro_batch)
+
+
+def _memory(chosen: TrainingCandidate) -> Iterator[Flag]:
+    if chosen.zero:
+        yield flag("--use-distributed-optimizer")
+    if chosen.zero in _FSDP_STRATEGIES:
+        yield flag("--use-megatron-fsdp")
+        yield flag("--data-parallel-sharding-strategy", _FSDP_STRATEGIES[chosen.zero])
+        yield flag("--ckpt-format", "fsdp_dtensor")
+    if chosen.recompute != "none":
+        yield flag("--recompute-granularity", chosen.recompute)
+    if chosen.recompute == "full":
+        yield flag("--recompute-method", "uniform")
+        yield flag("--recompute-num-layers", 1)
+
+
+def _overlap(chosen: TrainingCandidate, training: Training) -> Iterator[Flag]:
+    if not training.overlap:
+        # Megatron refuses an interleaved pipeline of two stages without this overlap.
+        if chosen.virtual_stages > 1 and chosen.pp > 2:
+            yield flag("--no-overlap-p2p-communication")
+        return
+    if chosen.dp * chosen.cp > 1:
+        yield flag("--overlap-grad-reduce")
+        if chosen.zero:
+            yield flag("--overlap-param-gather")
+    if chosen.tp > 1 and chosen.sequence_parallel:
+        yield flag("--tp-comm-overlap")
+
+
+def _sizes(shape: Shape) -> Iterator[Flag]:
+    yield flag("--num-layers", shape.layers)
+    yield flag("--hidden-size", shape.hidden_size)
+    yield flag("--ffn-hidden-size", shape.ffn_size)
+    yield flag("--num-attention-heads", shape.heads)
+    yield flag("--kv-channels", shape.head_size)
+    if shape.kv_heads != shape.heads:
+        yield flag("--group-query-attention")
+        yield flag("--num-query-groups", shape.kv_heads)
+    yield flag("--vocab-size", shape.vocab_size)
+    if not shape.tied_embeddings:
+        yield flag("--untie-embeddings-and-output-weights")
+    if shape.sliding_window and shape.sliding_layers == shape.layers:
+        yield flag("--window-size", f"{shape.sliding_window - 1},0")  # tokens before, and after
+
+
+def _architecture(shape: Shape) -> Iterator[Flag]:
+    """Megatron's defaults are GPT-2's. A shape's small parameters tell where a model differs."""
+    if shape.gated_mlp:
+        yield flag("--swiglu", rivals=("--quick-geglu", "--squared-relu"))
+        yield flag("--normalization", "RMSNorm")
+        yield flag("--attention-dropout", 0)
+        yield flag("--hidden-dropout", 0)
+    # Beyond a final norm or two, only a table of learned positions is this large.
+    if shape.outer_parameters < 128 * shape.hidden_size:
+        yield flag("--position-embedding-type", "rope")
+    beyond_norms = shape.layer_vector_parameters - 2 * shape.hidden_size
+    qkv_bias = shape.query_size + 2 * shape.kv_size
+    if beyond_norms < qkv_bias + shape.ffn_size:
+        yield flag("--disable-bias-linear")
+    if beyond_norms == qkv_bias:
+        yield flag("--add-qkv-bias")
+    if beyond_norms == 2 * shape.head_size:
+        yield flag("--qk-layernorm")

@@ -1,0 +1,46 @@
+"""A placement as launchers see it: named hosts, their GPUs and their NICs."""
+
+import re
+from collections.abc import Sequence
+
+from rankplan.hostlist import check_host_name, natural_key
+from rankplan.launch.program import Host, Program, TrainingRun
+from rankplan.spec.job import Launch
+from rankplan.spec.placement import Binding
+from rankplan.spec.plan import Outcome
+
+# Column titles and IP interfaces. As an exact list they would match nothing, and NCCL would
+# quietly fall back to sockets.
+_NOT_AN_RDMA_DEVICE = re.compile(r"NIC\d+|(eth|ib|bond)\d+|en[opsP].*")
+
+
+def bindings_by_host(outcome: Outcome) -> dict[str, tuple[Binding, ...]]:
+    """In rank order."""
+    return dict(zip(outcome.record.placement.hosts, outcome.bindings, strict=True))
+
+
+def describe_host(name: str, bindings: Sequence[Binding], launch: Launch, *, alone: bool) -> Host:
+    """`alone` is for ranks that have no peer on another node, and so need no NIC."""
+    # Ascending, since NCCL has returned wrong results on a permuted list.
+    gpus = tuple(sorted(binding.gpu for binding in bindings))
+    env = [("CUDA_DEVICE_ORDER", "PCI_BUS_ID"), ("CUDA_VISIBLE_DEVICES", ",".join(map(str, gpus)))]
+    nics = sorted({binding.nic or "" for binding in bindings}, key=natural_key)
+    named = all(nic and not _NOT_AN_RDMA_DEVICE.fullmatch(nic) for nic in nics)
+    if named and not alone and "NCCL_IB_HCA" not in dict(launch.env):
+        # Without the "=", mlx5_1 also selects mlx5_10.
+        env.append(("NCCL_IB_HCA", "=" + ",".join(nics)))
+    return Host(check_host_name(name), gpus, tuple(env))
+
+
+def training_run(outcome: Outcome, program: Program, launch: Launch, layout: str) -> TrainingRun:
+    bindings = bindings_by_host(outcome)
+    hosts = tuple(
+        describe_host(name, used, launch, alone=len(bindings) == 1)
+        for name, used in bindings.items()
+    )
+    return TrainingRun(
+        layout=layout,
+        program=program,
+        hosts=hosts,
+        gpus_per_node=outcome.job.hardware.gpus_per_node,
+    )

@@ -1,0 +1,83 @@
+"""An sbatch script that starts one torchrun on each node, in the planned order."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from rankplan.errors import InputError
+from rankplan.hostlist import compress, natural_key
+from rankplan.launch.program import Environment, Host, TrainingRun
+from rankplan.launch.shell import render
+from rankplan.spec.job import Launch
+
+_TIME = re.compile(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}|(?i:unlimited|infinite)")
+_OTHER_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "srun")
+
+
+def check(launch: Launch) -> None:
+    for key, text in _settings(launch).items():
+        if not text or not text.isprintable():
+            raise InputError(
+                f"{text!r} cannot stand on an #SBATCH line",
+                place=f"launch.{key}",
+                remedy="Write one line of printable text.",
+            )
+    if launch.time is not None and not _TIME.fullmatch(launch.time):
+        raise InputError(
+            f"{launch.time!r} is not a Slurm time limit",
+            place="launch.time",
+            remedy='Write minutes, "hours:minutes:seconds" or "days-hours:minutes:seconds".',
+        )
+    first = launch.command[0]
+    names = [PurePosixPath(word).name for word in launch.command[:3]]
+    if not set(names).isdisjoint(_OTHER_LAUNCHERS) or (first[:1] in ("-", "") and first != "-m"):
+        raise InputError(
+            "the script runs srun and torchrun itself, and needs the program for one rank",
+            place="launch.command",
+            remedy="Start with that program, as in: pretrain_gpt.py --mock-data",
+        )
+
+
+def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
+    names = [host.name for host in run.hosts]
+    options = {
+        "job-name" if key == "name" else key: _sbatch_quoted(text)
+        for key, text in _settings(launch).items()
+    }
+    script = render(
+        "train.sbatch.j2",
+        run=run,
+        options=options,
+        names=names,
+        nodelist=compress(sorted(names, key=natural_key)),
+        alike=_alike(run.hosts),
+        interpreter=_interpreter(launch.command[0]),
+    )
+    return {"train.sbatch": script}
+
+
+def _settings(launch: Launch) -> dict[str, str]:
+    given = {key: getattr(launch, key) for key in ("name", "partition", "account", "time")}
+    return {key: text for key, text in given.items() if text is not None}
+
+
+def _sbatch_quoted(text: str) -> str:
+    """sbatch has its own quoting: it expands nothing, and a backslash escapes anywhere."""
+    if re.fullmatch(r"[A-Za-z0-9_.,:-]+", text):
+        return text
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+
+
+def _interpreter(first_word: str) -> list[str]:
+    """torchrun hands its Python a script or a module. Anything else runs as it is."""
+    if first_word == "-m":
+        return ["--module"]
+    return [] if first_word.endswith(".py") else ["--no-python"]
+
+
+def _alike(hosts: Sequence[Host]) -> list[list[Host]]:
+    """Hosts with the same settings. The largest group is last, and the script need not list it."""
+    groups: dict[Environment, list[Host]] = {}
+    for host in hosts:
+        groups.setdefault(host.env, []).append(host)
+    return sorted(groups.values(), key=len)

@@ -1,0 +1,65 @@
+"""What frameworks hand to launchers. Nothing here is quoted or knows how it will be started."""
+
+from rankplan.spec.value import Value
+
+Environment = tuple[tuple[str, str], ...]
+
+
+class Variable(Value, frozen=True):
+    """A word that the plan cannot know, which the script demands from its environment."""
+
+    name: str
+    meaning: str
+
+
+class Flag(Value, frozen=True):
+    name: str
+    values: tuple[str, ...] = ()
+    rivals: tuple[str, ...] = ()  # flags that cannot stand beside it, so that it yields to them
+
+
+class Program(Value, frozen=True, kw_only=True):
+    """A command line: `words`, then `flags`, then the script's own arguments."""
+
+    checked_against: str  # the release whose source the flags were read from
+    words: tuple[str | Variable, ...]
+    flags: tuple[Flag, ...]
+    layout_flags: tuple[str, ...]  # would undo the plan, so the script's arguments may not set them
+    numa_flags: tuple[Flag, ...] = ()  # work only where numactl is installed
+    env: Environment = ()
+    unset: tuple[str, ...] = ()  # must not be inherited from the user's shell
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        return tuple(word for word in self.words if isinstance(word, Variable))
+
+
+class Host(Value, frozen=True):
+    """One node's share of a training job or of a replica."""
+
+    name: str
+    gpus: tuple[int, ...]  # ascending; local rank i runs on the i-th
+    env: Environment  # the same for every rank on it
+
+
+class TrainingRun(Value, frozen=True, kw_only=True):
+    """One program, started once for each GPU."""
+
+    layout: str
+    program: Program
+    hosts: tuple[Host, ...]  # in rank order
+    gpus_per_node: int  # of a whole node, used or not
+
+
+class Server(Value, frozen=True):
+    """One process, which starts its own worker for each GPU."""
+
+    host: Host
+    program: Program
+
+
+class Replica(Value, frozen=True, kw_only=True):
+    index: int
+    layout: str
+    port: int  # on its first server's host
+    servers: tuple[Server, ...]
