@@ -12,11 +12,11 @@ __all__ = ["MAX_DOCUMENT_BYTES", "Document", "load_document", "load_json"]
 
 MAX_DOCUMENT_BYTES = 2**20
 
-_QUOTED = r""""(?:[^"\\\n]|\\.)*+"|(?<!\w)'[^'\n]*+'"""
+_QUOTED = r""""(?:[^"\\\n]|\\.)*+"?|(?<!\w)'[^'\n]*+'"""
 _DOUBLE, _SINGLE = "\u201c\u201d\u201e", "\u2018\u2019"
 _CURLY = (
-    rf"(?:^|(?<=[:,\[{{])|(?<=- )) *+"  # only where a key or a value starts
-    rf"(?:[{_DOUBLE}][^{_DOUBLE}\n]*+[{_DOUBLE}]|[{_SINGLE}][^{_SINGLE}\n]*+[{_SINGLE}])"
+    rf"(?:^|(?<=[:,\[{{])|(?<=- ))( *+)"  # only where a key or a value starts
+    rf"([{_DOUBLE}][^{_DOUBLE}\n]*+[{_DOUBLE}]|[{_SINGLE}][^{_SINGLE}\n]*+[{_SINGLE}])"
 )
 
 
@@ -66,10 +66,13 @@ def _retype(text: str) -> str:
         text = re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(), text)
         text = re.sub(rf"({_QUOTED})|\t", lambda match: match[1] or " ", text)
     if not text.isascii():
-        straight = str.maketrans(_DOUBLE + _SINGLE, '"""\'\'')
-        text = re.sub(
-            rf"(?m)({_QUOTED})|{_CURLY}",
-            lambda match: match[1] or match[0].translate(straight),
-            text,
-        )
+        text = re.sub(rf"(?m)({_QUOTED})|{_CURLY}", _straighten, text)
     return text
+
+
+def _straighten(match: re.Match[str]) -> str:
+    if match[1]:
+        return match[1]
+    indent, curly = match[2], match[3]
+    quote = '"' if curly[0] in _DOUBLE else "'"
+    return indent + quote + curly[1:-1] + quote

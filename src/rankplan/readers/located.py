@@ -30,7 +30,7 @@ class Document(Value, frozen=True):
 
 def place_at(line: int | None, path: Sequence[str] = ()) -> str:
     """Such as "line 7: serve.gpus"."""
-    return ": ".join(filter(None, (line and f"line {line}", ".".join(path))))
+    return ": ".join(filter(None, (f"line {line}" if line else "", ".".join(path))))
 
 
 def repeated_key(path: KeyPath, line: int, first_line: int | None) -> InputError:

@@ -32,7 +32,7 @@ _ZERO_PATTERNS: dict[tuple[bool, ...], str] = {
 }
 _CONTROL = r"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z])"
-_FENCE = r"(?:```|~~~)[`~]*[ \t]*[\w.+-]*[ \t]*$"
+_FENCE = r"(?:```|~~~)[`~]*+[ \t]*+[\w.+-]*+[ \t]*$"
 _PROMPT = (
     r"(?:\([\w.-]+\) )?"  # a conda or virtual environment
     r"(?:\$"
@@ -100,7 +100,7 @@ def _read_bytes(path: Path, limit_bytes: int) -> bytes:
         raise InputError("is a folder, not a file", remedy="Name a file inside it.")
     if stat.S_ISFIFO(status.st_mode):
         # A blocking open would wait for ever on a pipe that has no writer.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
             return _drain(pipe, limit_bytes)
     if not stat.S_ISREG(status.st_mode):
         raise InputError("is a device or a socket, not a file", remedy="Give a file or a pipe.")
