@@ -1,0 +1,149 @@
+"""Which family a config.json belongs to, or why it cannot be counted."""
+
+import re
+
+from rankplan.errors import InputError
+from rankplan.readers.models.families import Family, family_table
+from rankplan.readers.models.fields import Fields
+from rankplan.readers.models.section import MAX_WIDTH, describe_count
+from rankplan.spec.value import Value
+
+INLINE_REMEDY = (
+    "Give the model inline: `parameters` alone, or `layers`, `hidden_size`, `heads`, `kv_heads`, "
+    "`ffn_size` and `vocab_size`."
+)
+EXPERTS_REMEDY = "To size its weights alone, give the total as `parameters` and nothing else."
+
+_TEXT_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TOWERS = {
+    "vision_config": "vision tower",
+    "visual": "vision tower",
+    "audio_config": "audio encoder",
+}
+_EXPERT_KEYS = r"(moe_)?(n|num)_(local_|routed_)?experts"
+# Keys that change what a layer is, whatever the model_type says.
+_FOREIGN_KEYS = {
+    "is_encoder_decoder": "an encoder",
+    "(add_)?cross_attention(_layers)?": "cross-attention",
+    "block_configs|num_key_value_heads_per_layer|ffn_multipliers": "layers that differ in size",
+    "mamba_.*|ssm_.*|hybrid_override_pattern|state_size": "state-space layers",
+    "linear_(conv|key|value|num)_.*|conv_L_cache": "linear-attention or convolution layers",
+    "kv_lora_rank": "latent attention",
+    "num_kv_shared_layers|use_cla": "layers that share a KV cache",
+}
+_COUNTED_LAYERS = {"full_attention", "sliding_attention", "attention", "global", "local"}
+
+
+class UncountableError(InputError):
+    """A sound config of an architecture that the family table cannot count."""
+
+
+class Decoder(Value, frozen=True, kw_only=True):
+    """The part of a config that describes the language model."""
+
+    fields: Fields
+    family: Family
+    model_type: str
+    notes: tuple[str, ...]
+
+
+def find_decoder(config: Fields) -> Decoder:
+    fields, towers = config, _towers(config)
+    for key in _TEXT_KEYS:
+        if inner := fields.child(key):
+            fields, towers = inner, towers + _towers(inner)
+    outer_type = config.text("model_type")
+    model_type = fields.text("model_type")
+    if fields is not config and not model_type:
+        model_type = family_table().wrapped.get(outer_type or "")
+    name = outer_type or model_type or "".join((config.names("architectures") or [])[:1])
+    _refuse_experts(fields, name)
+    _refuse_foreign_layers(fields, name)
+    known, notes = _known_type(fields, model_type, name)
+    family = family_table().families[known]
+    if towers or family.left_out or fields is not config:
+        parts = " and the ".join(dict.fromkeys(towers)) or family.left_out or "other parts"
+        notes += (f"Only the language model is counted; left out: the {parts}.",)
+    return Decoder(fields=fields, family=family, model_type=known, notes=notes + _head_note(config))
+
+
+def _known_type(fields: Fields, model_type: str | None, name: str) -> tuple[str, tuple[str, ...]]:
+    families = family_table().families
+    if model_type and model_type.lower() in families:
+        return model_type.lower(), ()
+    # Serving engines go by the class name, so a renamed Llama is still a Llama.
+    squeezed = {re.sub("[_-]", "", key): key for key in families}
+    for class_name in fields.names("architectures") or ():
+        stem = re.fullmatch("(.+)(?:forcausallm|lmheadmodel)", class_name.lower())
+        if stem and stem[1] in squeezed:
+            known = squeezed[stem[1]]
+            return known, (f"Counted as a {known} model, because its class is {class_name}.",)
+    if not name:
+        raise UncountableError(
+            "has no model_type, so it is not a Hugging Face model's config.json",
+            remedy=f"Check that it is the right file. {INLINE_REMEDY}",
+        )
+    raise UncountableError(
+        f"cannot count the {model_type or name!r:.80} architecture: not a known dense decoder",
+        place=f"{fields.prefix}model_type",
+        remedy=INLINE_REMEDY,
+    )
+
+
+def _refuse_experts(fields: Fields, name: str) -> None:
+    nested = fields.values.get("ffn_config")
+    for key, value in {**fields.values, **(nested if isinstance(nested, dict) else {})}.items():
+        count = value[0] if isinstance(value, list) and value else value
+        if re.fullmatch(_EXPERT_KEYS, key) and isinstance(count, int | float) and count > 1:
+            raise InputError(
+                f"{name!r:.80} is a mixture-of-experts model ({count} experts), "
+                "and only dense models are supported",
+                place=fields.prefix + key,
+                remedy=EXPERTS_REMEDY,
+            )
+
+
+def _refuse_foreign_layers(fields: Fields, name: str) -> None:
+    foreign = [
+        (key, what)
+        for pattern, what in _FOREIGN_KEYS.items()
+        for key, value in fields.values.items()
+        if value and re.fullmatch(pattern, key)
+    ]
+    kinds = set(fields.names("layer_types") or ()) - _COUNTED_LAYERS
+    foreign += [("layer_types", f"{kind:.40} layers") for kind in sorted(kinds)]
+    if foreign:
+        key, what = foreign[0]
+        raise UncountableError(
+            f"cannot count the {name!r:.80} architecture: it has {what}",
+            place=fields.prefix + key,
+            remedy=INLINE_REMEDY,
+        )
+
+
+def _towers(fields: Fields) -> list[str]:
+    return [
+        what + _tower_size(Fields(tower))
+        for key, what in _TOWERS.items()
+        if isinstance(tower := fields.values.get(key), dict)
+    ]
+
+
+def _tower_size(tower: Fields) -> str:
+    """The layers of a plain ViT: enough to say how much is missing from the count."""
+    keys = ("num_hidden_layers", "hidden_size", "intermediate_size")
+    try:
+        layers, hidden, ffn = (tower.size(key, MAX_WIDTH) for key in keys)
+    except InputError:  # staged towers list their sizes
+        return ""
+    if not (layers and hidden and ffn):
+        return ""
+    count = int(float(f"{layers * hidden * (4 * hidden + 2 * ffn):.1g}"))
+    return f" (roughly {describe_count(count)} parameters)"
+
+
+def _head_note(config: Fields) -> tuple[str, ...]:
+    for class_name in config.names("architectures") or ():
+        if re.search("Classification|Reward|QuestionAnswering", class_name):
+            return (f"{class_name:.80} is counted with a language-model head in place of its own.",)
+    return ()

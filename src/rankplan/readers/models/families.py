@@ -1,0 +1,50 @@
+"""The table of decoder families in data/families.toml."""
+
+import functools
+import tomllib
+from importlib import resources
+from typing import Any
+
+import msgspec
+
+from rankplan.spec.value import Value
+
+
+class Family(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How one model_type builds its layers. The data file explains each field."""
+
+    gated_mlp: bool
+    layer: str
+    outer: str
+    layer_if: dict[str, str] = {}
+    outer_if: dict[str, str] = {}
+    sizes_if: dict[str, dict[str, int | str]] = {}
+    defaults: dict[str, int] = {}
+    flags: dict[str, bool] = {}
+    ffn_ratio: float | None = None
+    ffn_is_doubled: bool = False
+    sliding: str = ""
+    sliding_if: str = ""
+    left_out: str = ""
+    aliases: tuple[str, ...] = ()
+
+
+class Table(Value, frozen=True, kw_only=True):
+    families: dict[str, Family]  # by model_type, aliases included
+    spellings: dict[str, tuple[str, ...]]
+    wrapped: dict[str, str]
+
+
+@functools.cache
+def family_table() -> Table:
+    data = load_data("families.toml")
+    rows: dict[str, dict[str, Any]] = {}
+    for name, row in data["family"].items():
+        base = rows.get(row.pop("like", None), {})
+        rows[name] = base | {"aliases": [], "left_out": ""} | row
+    data["families"] = {key: row for name, row in rows.items() for key in (name, *row["aliases"])}
+    return msgspec.convert(data, Table)
+
+
+def load_data(name: str) -> dict[str, Any]:
+    return tomllib.loads((resources.files("rankplan") / "data" / name).read_text("utf-8"))

@@ -1,0 +1,107 @@
+"""A model that the job file gives by its sizes."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from rankplan.errors import InputError
+from rankplan.readers.models.section import (
+    REQUIRED_SIZES,
+    ModelSection,
+    describe_count,
+    given_parameters,
+    given_sizes,
+)
+from rankplan.readers.models.sizes import check_kv_heads, derive_head_size
+from rankplan.spec.model import Model, Shape
+from rankplan.spec.value import Default
+
+COUNT_TOLERANCE = 0.01
+
+
+def is_enough(section: ModelSection) -> bool:
+    return section.parameters is not None or not _missing(section)
+
+
+def inline_model(section: ModelSection) -> tuple[Model, tuple[Default, ...]]:
+    parameters = given_parameters(section)
+    if section.heads and section.kv_heads:
+        check_kv_heads(section.heads, section.kv_heads, "model.kv_heads")
+    shape: Shape | None = None
+    defaults: tuple[Default, ...] = ()
+    if not _missing(section):
+        shape, defaults = _guess_shape(section, parameters)
+        parameters = shape.parameters
+    if parameters is None:
+        raise InputError(
+            f"too little is given to count the parameters: no {', '.join(_missing(section))}",
+            place="model",
+            remedy="Add those, or give `parameters` (such as 70B) or `config`.",
+        )
+    model = Model(
+        name=f"{describe_count(given_parameters(section) or parameters)} model",
+        parameters=parameters,
+        layers=section.layers,
+        hidden_size=section.hidden_size,
+        heads=section.heads,
+        shape=shape,
+    )
+    return model, defaults
+
+
+def plain_shape(sizes: dict[str, int], *, gated_mlp: bool, tied_embeddings: bool) -> Shape:
+    """A shape with two norms a layer and no biases, which come to under 0.2% of any model."""
+    return Shape(
+        **sizes,
+        gated_mlp=gated_mlp,
+        tied_embeddings=tied_embeddings,
+        layer_vector_parameters=2 * sizes["hidden_size"],
+        outer_parameters=sizes["hidden_size"],
+    )
+
+
+def defaults_of(shape: Shape, section: ModelSection, whys: dict[str, str]) -> tuple[Default, ...]:
+    return tuple(
+        Default(f"model.{key}", str(getattr(shape, key)).lower(), why)
+        for key, why in whys.items()
+        if getattr(section, key) is None
+    )
+
+
+def _missing(section: ModelSection) -> list[str]:
+    return [key for key in REQUIRED_SIZES if getattr(section, key) is None]
+
+
+def _guess_shape(
+    section: ModelSection, parameters: int | None
+) -> tuple[Shape, tuple[Default, ...]]:
+    sizes = given_sizes(section)
+    sizes.setdefault("kv_heads", sizes["heads"])
+    if "head_size" not in sizes:
+        sizes["head_size"] = derive_head_size(sizes["hidden_size"], sizes["heads"], "model.heads")
+    usual = plain_shape(
+        sizes,
+        gated_mlp=section.gated_mlp is not False,
+        tied_embeddings=bool(section.tied_embeddings),
+    )
+    whys = {
+        "kv_heads": "one for each head",
+        "head_size": "hidden_size / heads",
+        "gated_mlp": "as in Llama",
+        "tied_embeddings": "as in Llama",
+    }
+    shape = usual if parameters is None else _matching(usual, section, parameters)
+    changed = [key for key in whys if getattr(shape, key) != getattr(usual, key)]
+    whys |= dict.fromkeys(changed, "agrees with the given parameter count")
+    return shape, defaults_of(shape, section, whys)
+
+
+def _matching(usual: Shape, section: ModelSection, parameters: int) -> Shape:
+    """The likeliest reading of the missing keys that gives the stated count, else the usual."""
+    options = itertools.product(
+        (True, False) if section.gated_mlp is None else (section.gated_mlp,),
+        (False, True) if section.tied_embeddings is None else (section.tied_embeddings,),
+        (usual.kv_heads,) if section.kv_heads or usual.heads % 8 else (usual.heads, 8),
+    )
+    shapes = (replace(usual, gated_mlp=g, tied_embeddings=t, kv_heads=k) for g, t, k in options)
+    return next((s for s in shapes if abs(s.parameters / parameters - 1) <= COUNT_TOLERANCE), usual)

@@ -1,0 +1,108 @@
+"""The job file's `model` mapping."""
+
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from rankplan.errors import InputError
+
+MIN_PARAMETERS = 10_000  # below this, somebody meant billions
+MAX_PARAMETERS = 1e15
+MAX_LAYERS = 4096
+MAX_HEADS = 65_536
+MAX_WIDTH = 2**24
+SIZE_LIMITS = {
+    "layers": MAX_LAYERS,
+    "hidden_size": MAX_WIDTH,
+    "heads": MAX_HEADS,
+    "kv_heads": MAX_HEADS,
+    "head_size": MAX_WIDTH,
+    "ffn_size": MAX_WIDTH,
+    "vocab_size": MAX_WIDTH,
+}
+REQUIRED_SIZES = ("layers", "hidden_size", "heads", "ffn_size", "vocab_size")
+
+_SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_COUNT = r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) ?(k|m(?:illion)?|b(?:n|illion)?|t(?:rillion)?|)"
+
+_Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+_Count = Annotated[float, Meta(gt=0, le=MAX_PARAMETERS)]
+_Layers = Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+_Heads = Annotated[int, Meta(ge=1, le=MAX_HEADS)]
+_Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+
+
+class ModelSection(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A model by its config, by its sizes, or by a config with some sizes changed."""
+
+    config: Annotated[
+        _Text | None,
+        Meta(description="A config.json or its folder, a built-in name, or a hub id."),
+    ] = None
+    revision: Annotated[
+        _Text | None,
+        Meta(description="The version to record; for a hub id, the branch, tag or commit to read."),
+    ] = None
+    parameters: Annotated[
+        _Count | _Text | None, Meta(description="The parameter count, such as 70e9 or 70B.")
+    ] = None
+    layers: Annotated[_Layers | None, Meta(description="Decoder layers.")] = None
+    hidden_size: Annotated[_Width | None, Meta(description="The residual stream's width.")] = None
+    heads: Annotated[_Heads | None, Meta(description="Query heads.")] = None
+    kv_heads: Annotated[
+        _Heads | None, Meta(description="Key and value heads; they divide `heads`.")
+    ] = None
+    head_size: Annotated[
+        _Width | None, Meta(description="One head's width; by default hidden_size / heads.")
+    ] = None
+    ffn_size: Annotated[_Width | None, Meta(description="The MLP's inner width.")] = None
+    vocab_size: Annotated[_Width | None, Meta(description="Tokens, before padding.")] = None
+    gated_mlp: Annotated[
+        bool | None, Meta(description="Whether the MLP has three matrices, as in SwiGLU, or two.")
+    ] = None
+    tied_embeddings: Annotated[
+        bool | None, Meta(description="Whether the output head shares the input embedding.")
+    ] = None
+    experts: Annotated[
+        _Heads | None, Meta(description="Experts in a layer. More than one is not supported.")
+    ] = None
+    experts_per_token: Annotated[
+        _Heads | None, Meta(description="Experts that each token visits. Not supported.")
+    ] = None
+    expert_ffn_size: Annotated[
+        _Width | None, Meta(description="One expert's inner width. Not supported.")
+    ] = None
+
+
+def given_sizes(section: ModelSection) -> dict[str, int]:
+    return {key: size for key in SIZE_LIMITS if (size := getattr(section, key)) is not None}
+
+
+def parse_count(text: str) -> float | None:
+    """70B, 70e9 or 70,000,000,000 as a number; None for anything else."""
+    text = re.sub(r"(?<=\d)[,_ ](?=\d{3}(?![\d\sa-z]*[a-z]))", "", text.strip().lower()[:64])
+    match = re.fullmatch(_COUNT, text)
+    return float(match[1]) * _SCALES[match[2][:1]] if match else None
+
+
+def given_parameters(section: ModelSection) -> int | None:
+    given = section.parameters
+    if given is None:
+        return None
+    count = parse_count(given) if isinstance(given, str) else given
+    if count is None or not MIN_PARAMETERS <= count <= MAX_PARAMETERS:
+        raise InputError(
+            f"{given!r:.40} is not a parameter count from {MIN_PARAMETERS:,} to {MAX_PARAMETERS:g}",
+            place="model.parameters",
+            remedy="Write the whole count, such as 70e9 or 70B.",
+        )
+    return round(count)
+
+
+def describe_count(count: int) -> str:
+    for suffix in "tbmk":
+        if count >= _SCALES[suffix]:
+            return f"{count / _SCALES[suffix]:.4g}{suffix.upper()}"
+    return str(count)
