@@ -118,23 +118,32 @@ def format_cpu_list(cpus: Iterable[int]) -> str:
 
 
 def _terms(text: str) -> Iterator[_Term]:
+    # Counting separators refuses a huge plain list before any of it is parsed.
+    if len(text) > MAX_NAMES and (
+        text.count(",") >= MAX_NAMES or len(text.split(None, MAX_NAMES)) > MAX_NAMES
+    ):
+        raise _too_many(text)
     total = 0
     for match in _TERM.finditer(text):
         if match[0] in ("[", "]"):
             fault = "is never closed" if match[0] == "[" else "was never opened"
             near = _quoted(text[max(0, match.start() - 24) : match.end() + 24])
             raise InputError(f"a bracket {fault} in the hostlist {near}", remedy=_FORM)
-        parts = _GROUP.split(match[0])
+        parts = _GROUP.split(match[0], maxsplit=MAX_NAME_LENGTH)
         if len(parts) > MAX_NAME_LENGTH:
             raise InputError(f"{_quoted(match[0])} has too many brackets", remedy=_FORM)
         term = _Term(parts[::2], [_runs(group) for group in parts[1::2]])
         total += _size(term)
         if total > MAX_NAMES:
-            raise InputError(
-                f"the hostlist {_quoted(text)} holds more than {MAX_NAMES:,} names",
-                remedy="Check its ranges for a digit too many.",
-            )
+            raise _too_many(text)
         yield term
+
+
+def _too_many(text: str) -> InputError:
+    return InputError(
+        f"the hostlist {_quoted(text)} holds more than {MAX_NAMES:,} names",
+        remedy="Check its ranges for a digit too many.",
+    )
 
 
 def _runs(group: str) -> list[_Run]:

@@ -4,11 +4,10 @@ A format is a module with a cheap `recognises(text)` and a pure `parse(text, sou
 `Cluster`, and a line in `FORMATS`. It imports heavy libraries inside `parse`.
 """
 
+import os.path
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
-
-from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.readers.text import read_text, unwrap_paste
@@ -17,7 +16,8 @@ from rankplan.readers.topology.merge import merge
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
 
-MAX_FILE_BYTES = 64 * 2**20
+# Above what the largest format needs, yet small enough to refuse a wrong file at once.
+MAX_FILE_BYTES = 8 * 2**20
 
 
 class Format(Protocol):
@@ -55,12 +55,11 @@ def parse_cluster(text: str, source: Source) -> Cluster:
 
 
 def _read_file(path: Path) -> Cluster:
-    text = read_text(path, limit_bytes=MAX_FILE_BYTES)
-    cluster = parse_cluster(text, Source(str(path), _read_included))
-    # Warnings reach the plan, which must not depend on the folder that it was made from.
-    return replace(cluster, warnings=tuple(f"{path.name}: {note}" for note in cluster.warnings))
+    return parse_cluster(read_text(path, MAX_FILE_BYTES), Source(str(path), _read_included))
 
 
 def _read_included(name: str, beside: str) -> tuple[str, str]:
     path = Path(beside).parent / name
-    return str(path), unwrap_paste(read_text(path, limit_bytes=MAX_FILE_BYTES))
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 - never raises
+        raise InputError("it is not a plain file")  # a pipe would keep us waiting
+    return str(path), unwrap_paste(read_text(path, MAX_FILE_BYTES))

@@ -32,8 +32,10 @@ def tree_cluster(switches: Mapping[str, Switch]) -> Cluster:
     twins = _twin_leaves(leaves)
     above = dict(twins)
     warnings: list[str] = []
+    # Sharing a leaf that holds no known node says nothing about two switches.
+    void = {leaf.name for leaf in leaves if _is_placeholder(leaf.name) or not leaf.nodes}
     for tier in tiers[1:]:
-        warnings += _add_tier(tier, above)
+        warnings += _add_tier(tier, above, void)
     paths = {leaf.name: _path(twins.get(leaf.name, leaf.name), above) for leaf in leaves}
     cluster = leaf_cluster([leaf for leaf in leaves if leaf.name not in twins], paths)
     roots = list(dict.fromkeys(node.switches[-1] for node in cluster.nodes if node.switches))
@@ -136,14 +138,14 @@ def _twin_leaves(leaves: Sequence[Switch]) -> dict[str, str]:
     return twins
 
 
-def _add_tier(tier: Sequence[Switch], above: dict[str, str]) -> list[str]:
+def _add_tier(tier: Sequence[Switch], above: dict[str, str], void: set[str]) -> list[str]:
     """Hang the trees built so far under this tier, by adding to `above`. Gives the warnings."""
     # The spines of a fat tree repeat one long list, which is worth following only once.
     alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for switch in tier:
         alike[tuple(switch.children)].append(switch.name)
     served = [
-        frozenset(_top(child, above) for child in children if not _is_placeholder(child))
+        frozenset(_top(child, above) for child in children if child not in void)
         for children in alike
     ]
     names = list(alike.values())

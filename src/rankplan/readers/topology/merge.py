@@ -1,6 +1,7 @@
 """Joins what several files say about one cluster."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -30,7 +31,9 @@ def merge(parts: Sequence[tuple[str, Cluster]]) -> Cluster:
                 file=file,
                 remedy="Give only the files of the cluster to plan on.",
             )
-        warnings += part.warnings
+        # Only the file's name: warnings reach the plan, which must not depend on its folder.
+        origin = f"{PurePath(file).name}: " if len(parts) > 1 else ""
+        warnings += [origin + warning for warning in part.warnings]
     if len(parts) > 1:
         _check_nesting(parts)
     joined = tuple(nodes.values())

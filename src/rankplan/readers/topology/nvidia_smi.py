@@ -27,7 +27,11 @@ class _Affinity(NamedTuple):
 
 
 def recognises(text: str) -> bool:
-    return bool(_FIRST_ROW.search(text) or HEADER.search(text))
+    lower = text.lower()
+    if "gpu0" not in lower:
+        return False
+    # rocm-smi has the same header, but neither X on the diagonal nor CPU Affinity.
+    return bool(_FIRST_ROW.search(text) or ("cpu aff" in lower and HEADER.search(text)))
 
 
 def parse(text: str, source: Source) -> Cluster:

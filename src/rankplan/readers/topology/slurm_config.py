@@ -9,8 +9,9 @@ from typing import NamedTuple
 from rankplan.errors import InputError
 from rankplan.readers.topology.source import Source
 
-MAX_CHARACTERS = 16 * 2**20  # this and the next two count a file with all that it includes
+MAX_CHARACTERS = 8 * 2**20  # this and the next three count a file with all that it includes
 MAX_LINES = 200_000
+MAX_LIST_ITEMS = 1_000_000
 MAX_FILES = 1_000
 MAX_INCLUDE_DEPTH = 16
 
@@ -18,9 +19,9 @@ INCLUDE = re.compile(r"include\s+([^\s=].*)", re.IGNORECASE)
 _COMMENT = re.compile(r"(?<!\\)#.*")
 _NOT_A_KEY = r"(?![A-Za-z]++\s*+=)"
 # People put blanks after commas and inside brackets, so those do not end a value.
+_BARE = rf"""{_NOT_A_KEY}(?:[^\s"'=,\[]++|\[[^\]=]*+\]?|\s*+,(?:\s++{_NOT_A_KEY})?)++"""
 _SETTING = re.compile(
-    rf"""([A-Za-z]++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|{_NOT_A_KEY}("""
-    rf"""(?:[^\s"'=,\[]++|\[[^\]=]*+\]?|\s*+,(?:\s++{_NOT_A_KEY})?)*+)|)(?:\s++|$)"""
+    rf"""([A-Za-z]++)\s*+=(?:\s*+(?:"([^"]*+)"|'([^']*+)'|({_BARE})))?+(?:\s++|$)"""
 )
 
 
@@ -40,15 +41,18 @@ class Statement(NamedTuple):
 class _Spent:
     characters: int = 0
     lines: int = 0
+    commas: int = 0
     files: int = 0
 
     def add(self, text: str, file: str) -> None:
         self.characters += len(text)
         self.lines += text.count("\n")
+        self.commas += text.count(",")
         self.files += 1
         for spent, limit, what in (
             (self.characters, MAX_CHARACTERS, "characters"),
             (self.lines, MAX_LINES, "lines"),
+            (self.commas, MAX_LIST_ITEMS, "items in its lists"),
             (self.files, MAX_FILES, "included files"),
         ):
             if spent > limit:

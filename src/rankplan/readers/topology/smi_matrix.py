@@ -12,7 +12,7 @@ MAX_CHARACTERS = 2 * 2**20
 # GPU0 followed by another column's name; in a row, it is followed by a cell.
 HEADER = re.compile(
     r"GPU0(?:[^\S\n]++(?!(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b)"
-    r"(?:GPU\d|NIC\d|CPU[^\S\n]|[a-z]\w*+(?=[^\n]{0,8000}affinity)|mlx\d))",
+    r"(?:CPU\b|[a-z_]++\d))",
     re.IGNORECASE,
 )
 # The underline of the header, after a paste has dropped or replaced its escape character.
@@ -49,9 +49,7 @@ def matrices(text: str) -> Iterator[Matrix]:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"there are more than {MAX_CHARACTERS:,} characters", remedy=AGAIN)
     lines = _UNDERLINE.sub("", text).split("\n")
-    headers = {i: found.start() for i, line in enumerate(lines) if (found := HEADER.search(line))}
-    if not headers:
-        raise InputError("the matrix has no header line", remedy=AGAIN)
+    headers = _headers(lines)
     for start, end in zip(headers, [*list(headers)[1:], len(lines)], strict=True):
         # srun, pdsh and quoted mail put one label before every line.
         label = lines[start][: headers[start]].strip()
@@ -61,6 +59,16 @@ def matrices(text: str) -> Iterator[Matrix]:
             if (stripped := line.lstrip().removeprefix(label).lstrip())
         ]
         yield _matrix(start + 1, lines[start][headers[start] :], body)
+
+
+def _headers(lines: Sequence[str]) -> dict[int, int]:
+    """The index of each header line, and where in it the first column starts."""
+    headers = {i: found.start() for i, line in enumerate(lines) if (found := HEADER.search(line))}
+    if not headers:
+        first = next((i for i, line in enumerate(lines, 1) if _GPU.search(line)), 1)
+        raise refusal(first, "the matrix has no header line")
+    # A bug report may go on to remarks, or to the like-shaped table of `topo -p2p`.
+    return {i: at for i, at in headers.items() if _TITLE.search(lines[i])} or headers
 
 
 def _matrix(line: int, header: str, body: list[tuple[int, str]]) -> Matrix:
