@@ -1,0 +1,210 @@
+"""A job file or mapping as a Job: every file that it names read, every default filled in."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rankplan.errors import InputError
+from rankplan.readers.conform import conform, fold
+from rankplan.readers.documents import Document, load_document
+from rankplan.readers.hardware import resolve_hardware
+from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, TrainSection
+from rankplan.readers.job_launch import command_warnings, resolve_launch
+from rankplan.readers.job_workload import context_warnings, resolve_serving, resolve_training
+from rankplan.readers.models import resolve_model, with_typical_shape
+from rankplan.readers.text import read_text
+from rankplan.readers.wording import show
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.job import Job, Serving, Training
+from rankplan.spec.layout import AXES, Pins
+from rankplan.spec.value import Default
+
+MAX_JOB_BYTES = 256 * 2**10
+
+_WORKLOADS = ("serve", "train")
+_TRAINING_PINS = ("virtual_stages", "micro_batch", "zero", "recompute", "sequence_parallel")
+_SHORT_FOR = {"model": "config", "cluster": "base"}  # the key that a section's string stands for
+_WHOLE_VALUES = ("input_tokens", "output_tokens")  # shares of two distributions do not mix
+_OUTLINE = "A job has the keys model, cluster, and serve or train."
+
+
+def read_job(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Job:
+    """Paths are relative to the job file; in a mapping or in `overrides`, to the working folder."""
+    file, folder, document = _open(source)
+    flags: dict[str, Any] = {}
+    try:
+        if overrides:
+            flags = conform(overrides, JobFile, partial=True)
+    except InputError as error:
+        raise error.within(file="command line") from None
+    try:
+        given = conform(document.value, JobFile, document.spellings, partial=bool(flags))
+    except InputError as error:
+        raise _located(error, file, document) from None
+    try:
+        if flags:
+            given = conform(_merge(given, flags), JobFile)
+        folders = {
+            key: Path() if _names_source(flags.get(key), inner) else folder
+            for key, inner in _SHORT_FOR.items()
+        }
+        return _resolve(_as_sections(given), folders)
+    except InputError as error:
+        if _sets(flags, (error.place or "").split(".")):
+            raise error.within(file="command line") from None
+        raise _located(error, file, document) from None
+
+
+def _open(source: object) -> tuple[str | None, Path, Document]:
+    if isinstance(source, Mapping):
+        return None, Path(), Document(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"{show(source)} is not a job", remedy="Give a path or a mapping.")
+    file = os.fsdecode(source)
+    path = Path(file)
+    document = load_document(read_text(path, MAX_JOB_BYTES), file)
+    if document.value is None:
+        raise InputError("is empty", file=file, remedy=_OUTLINE)
+    if not isinstance(document.value, dict):
+        raise InputError(f"holds {show(document.value)}, not a job", file=file, remedy=_OUTLINE)
+    if "model_type" in document.value:
+        remedy = f"Give it as the model. {_OUTLINE}"
+        raise InputError("is a model's config.json, not a job", file=file, remedy=remedy)
+    # A pipe, or standard input, has no folder of its own.
+    in_folder = path.is_file() and not file.startswith(("/dev/stdin", "/dev/fd/"))
+    return file, path.parent if in_folder else Path(), document
+
+
+def _located(error: InputError, file: str | None, document: Document) -> InputError:
+    """The error with the job's file and line, unless it is about another file."""
+    if error.file or not error.place:
+        return error.within(file=file)
+    folded = {".".join(map(fold, path)): line for path, line in document.lines.items()}
+    keys = error.place.split(".")
+    above = (".".join(map(fold, keys[:length])) for length in range(len(keys), 0, -1))
+    line = document.lines.get(tuple(keys)) or next(filter(None, map(folded.get, above)), None)
+    place = f"line {line}: {error.place}" if line else error.place
+    return InputError(error.problem, file=file, place=place, remedy=error.remedy)
+
+
+def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        under = base.get(key)
+        if isinstance(value, dict) and isinstance(under, str) and key in _SHORT_FOR:
+            under = {_SHORT_FOR[key]: under}
+        if isinstance(value, dict) and isinstance(under, dict) and key not in _WHOLE_VALUES:
+            merged[key] = _merge(under, value)
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
+def _names_source(section: object, key: str) -> bool:
+    return isinstance(section, str) or (isinstance(section, dict) and key in section)
+
+
+def _sets(flags: object, keys: list[str]) -> bool:
+    """Whether the value at `keys` came from the flags."""
+    if not isinstance(flags, dict) or not keys:
+        return flags is not None
+    return _sets(flags.get(keys[0]), keys[1:])
+
+
+def _as_sections(given: dict[str, Any]) -> JobFile:
+    filled = [key for key in _WORKLOADS if given.get(key) is not None]
+    named = filled or [key for key in _WORKLOADS if key in given]
+    if not named:
+        remedy = "Add one of them; a bare `serve:` or `train:` takes every default."
+        raise InputError("the job has neither serve nor train", remedy=remedy)
+    if len(named) > 1:
+        remedy = "Keep one, and plan the other as a job of its own."
+        raise InputError("the job has both serve and train", place="train", remedy=remedy)
+    return msgspec.convert(given | {named[0]: given[named[0]] or {}}, JobFile)
+
+
+def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
+    pins = _pins(job)
+    launch, launch_defaults = resolve_launch(job.launch) if job.launch else (None, ())
+    try:
+        model, defaults = resolve_model(job.model, folders["model"])
+        if job.train and model.shape is None:
+            model, assumed = with_typical_shape(model, job.model)
+            defaults += assumed
+    except InputError as error:
+        raise error.within(place="model") from None
+    try:
+        hardware, assumed = resolve_hardware(
+            job.cluster, folders["cluster"], needs_rates=job.train is not None
+        )
+    except InputError as error:
+        raise error.within(place="cluster") from None
+    _check_gpus(job.train or job.serve, pins, hardware)
+    workload: Serving | Training
+    if job.train:
+        workload, taken = resolve_training(job.train, model, hardware, pins)
+    else:
+        workload, taken = resolve_serving(job.serve or ServeSection(), model, hardware)
+    policy = job.placement.policy if job.placement else None
+    if policy is None:
+        taken += (Default("placement.policy", "boundaries", "each axis keeps to its own links"),)
+    return Job(
+        model=model,
+        hardware=hardware,
+        workload=workload,
+        pins=pins,
+        policy=policy or "boundaries",
+        launch=launch,
+        defaults=defaults + assumed + taken + launch_defaults,
+        warnings=model.notes
+        + hardware.cluster.warnings
+        + context_warnings(workload, model)
+        + command_warnings(launch),
+    )
+
+
+def _pins(job: JobFile) -> Pins:
+    layout = job.layout or LayoutSection()
+    if layout.ep not in (None, 1):
+        raise InputError(
+            f"{layout.ep} needs experts to spread, and the model is dense",
+            place="layout.ep",
+            remedy="Remove it, or set it to 1.",
+        )
+    for key in _TRAINING_PINS if job.serve else ():
+        if (value := getattr(layout, key)) is not None:
+            raise InputError(
+                f"{show(value)} is a training setting, and this job serves",
+                place=f"layout.{key}",
+                remedy="Remove it; serving pins are tp, cp, pp and dp.",
+            )
+    return Pins(**{key: getattr(layout, key) for key in Pins.__struct_fields__})
+
+
+def _check_gpus(
+    section: ServeSection | TrainSection | None, pins: Pins, hardware: Hardware
+) -> None:
+    key = "train.gpus" if isinstance(section, TrainSection) else "serve.gpus"
+    asked, free = section.gpus if section else None, hardware.free_gpus
+    if asked and asked > free:
+        raise InputError(
+            f"{asked:,} GPUs are asked for, and only {free:,} are available",
+            place=key,
+            remedy=f"Ask for at most {free:,}, or give the cluster more free nodes.",
+        )
+    degrees = {axis: degree for axis in AXES if (degree := getattr(pins, axis))}
+    needed = math.prod(degrees.values())
+    if needed > (asked or free):
+        product = " × ".join(f"{axis} {degree}" for axis, degree in degrees.items())
+        way_out = f"raise {key}" if needed <= free else "give the job more GPUs"
+        raise InputError(
+            f"{product} needs {needed:,} GPUs, and the job has {asked or free:,}",
+            place="layout",
+            remedy=f"Lower a degree, or {way_out}.",
+        )

@@ -1,0 +1,64 @@
+"""Values and types in the words of a message."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import inspect as types
+
+_SHOWN_CHARACTERS = 60
+_KINDS = (
+    (types.StrType, "text"),
+    (types.BoolType, "true or false"),
+    (types.DictType, "a mapping of `key: value` pairs"),
+    (types.CollectionType, "a list"),
+)
+
+
+def show(value: object) -> str:
+    """A value as a person would write it, never long."""
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return str(value).lower()
+        case int():
+            return str(value) if abs(value) < 10**30 else "a number of over 30 digits"
+        case float():
+            return "NaN" if value != value else f"{value:.15g}".replace("inf", "infinity")
+        case str():
+            return repr(value[:_SHOWN_CHARACTERS] + "..." * (len(value) > _SHOWN_CHARACTERS))
+        case Mapping():
+            return "a mapping"
+        case list() | tuple():
+            return "a list"
+    return f"a Python {type(value).__name__}"
+
+
+def describe_type(choices: Sequence[types.Type]) -> str:
+    """Such as "a whole number from 1 to 100,000, or a list"."""
+    return ", or ".join(map(_describe, choices))
+
+
+def _describe(wanted: types.Type) -> str:
+    match wanted:
+        case types.IntType():
+            return f"a whole number {_range(wanted)}".strip()
+        case types.FloatType():
+            return f"a number {_range(wanted)}".strip()
+        case types.LiteralType():
+            return f"one of {', '.join(map(str, wanted.values))}"
+        case types.StructType():
+            keys = ", ".join(field.encode_name for field in wanted.fields[:4])
+            return f"a mapping with keys such as {keys}"
+    return next((words for kind, words in _KINDS if isinstance(wanted, kind)), "another value")
+
+
+def _range(wanted: types.IntType | types.FloatType) -> str:
+    if wanted.ge is not None and wanted.le is not None:
+        return f"from {wanted.ge:,.15g} to {wanted.le:,.15g}"
+    bounds = {
+        "above": wanted.gt,
+        "of at least": wanted.ge,
+        "below": wanted.lt,
+        "at most": wanted.le,
+    }
+    return " and ".join(f"{words} {at:,.15g}" for words, at in bounds.items() if at is not None)
