@@ -14,7 +14,8 @@ MAX_CPUS = 65_536
 _MAX_DIGITS = 18  # Slurm keeps a host's number in 64 bits
 _SLURM_MAX_RANGE = 65_536  # Slurm refuses a longer range
 
-_HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_HOST = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME_LENGTH - 1}}}+")
+_PLAIN_LIST = re.compile(rf"{_HOST.pattern}(?:,{_HOST.pattern})*+")  # as generators write them
 _TERM = re.compile(r"(?:[^\[\],\s]++|\[[^\[\]]*+\])++|[\[\]]")
 _GROUP = re.compile(r"\[([^\]]*)\]")
 _RANGE = re.compile(rf"\s*([0-9]{{1,{_MAX_DIGITS}}})(?:-([0-9]{{1,{_MAX_DIGITS}}}))?\s*")
@@ -39,7 +40,7 @@ class _Term(NamedTuple):
 
 def check_host_name(name: str) -> str:
     """The name itself, if a host can have it. Names end up in scripts and on command lines."""
-    if len(name) > MAX_NAME_LENGTH or not _HOST.fullmatch(name):
+    if not _HOST.fullmatch(name):
         raise InputError(
             f"{_quoted(name)} is not a host name",
             remedy=f"Use up to {MAX_NAME_LENGTH} letters, digits, dots, hyphens and underscores, "
@@ -50,6 +51,8 @@ def check_host_name(name: str) -> str:
 
 def count(text: str) -> int:
     """How many names `expand` would give, without building them."""
+    if _PLAIN_LIST.fullmatch(text) and text.count(",") < MAX_NAMES:
+        return text.count(",") + 1
     return sum(_size(term) for term in _terms(text))
 
 
@@ -58,6 +61,8 @@ def expand(text: str, *, hosts: bool = True) -> list[str]:
 
     With `hosts=False` the names are labels, such as those of switches, and may hold any sign.
     """
+    if _PLAIN_LIST.fullmatch(text) and text.count(",") < MAX_NAMES:
+        return text.split(",")
     names: list[str] = []
     for term in list(_terms(text)):
         # The numbers are all digits, so the longest name stands for the rest.
