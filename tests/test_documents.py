@@ -71,6 +71,7 @@ def test_aliases_and_merges_are_expanded():
         ("a: {{ size }}", "line 1: .*template"),
         ("a: 1\nb: [1, 2\nc: 3", "line 2: not valid YAML.*Close the bracket"),
         ("a:\n  b: 1\n c: 2", "line 3: not valid YAML at 'c: 2'.*indentation"),
+        ("a:\n   b: 1\n\tc: 2", "line 3 has a tab"),
         ('a: "C:\\models"', "single quotes"),
         ('a: "\\UFFFFFFFF"', "not valid YAML"),
         ("a: 1\nb: \x07", "line 2: .*U\\+0007"),

@@ -68,13 +68,15 @@ def test_values_keep_what_was_written(tmp_path):
     [
         JOB.replace("\n", "\r\n"),
         JOB.replace("  ", "\t").replace(": ", ":\t"),
+        JOB.replace("  engine:", "\tengine:"),
+        JOB.replace("    ", "\t"),
         f"```yaml\n{textwrap.indent(JOB, '    ')}```\n",
         f"ada@login:~$ cat job.yaml\n{JOB}ada@login:~$ ",
         JOB.replace("serve", "Serve").replace("sglang", "SGLang").replace("tpot_ms", "TPOT-ms"),
         JOB.replace('"fp8"', "\u201cFP8\u201d"),
         f"$schema: job.schema.json\n{JOB}",
     ],
-    ids=["crlf", "tabs", "fence", "prompt", "case", "quotes", "schema"],
+    ids=["crlf", "tabs", "stray tab", "wide tab", "fence", "prompt", "case", "quotes", "schema"],
 )
 def test_a_job_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
     assert read_saved(tmp_path, text, encoding="utf-16") == read_saved(tmp_path, JOB)

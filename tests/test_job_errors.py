@@ -60,6 +60,7 @@ def test_a_bad_value_is_named_with_its_line(tmp_path, line, message):
         ("- a\n", "holds a list, not a job"),
         ('{"model_type": "llama"}', "is a model's config.json"),
         ("model: llama-3.1-8b\nserve:\n", "cluster: this key is missing"),
+        ("model: absent.json\ncluster: 2x dgx-h100\nserve:", "line 1: model: there is no file"),
         (HEAD, "the job has neither serve nor train"),
         (HEAD + "serve:\ntrain:\n", "line 4: train: the job has both"),
         (HEAD + "train: {precision: int4}", "line 3: train.precision: 'int4' is not one of"),

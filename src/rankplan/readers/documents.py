@@ -12,6 +12,7 @@ __all__ = ["MAX_DOCUMENT_BYTES", "Document", "load_document", "load_json"]
 
 MAX_DOCUMENT_BYTES = 2**20
 
+_TAB_WIDTHS = (8, 4, 2)
 _QUOTED = r""""(?:[^"\\\n]|\\.)*+"?|(?<!\w)'[^'\n]*+'"""
 _DOUBLE, _SINGLE = "\u201c\u201d\u201e", "\u2018\u2019"
 _CURLY = (
@@ -57,14 +58,29 @@ def _load_braces(text: str) -> Document:
 def _yaml(text: str) -> Document:
     from rankplan.readers.yaml_text import parse_yaml  # ruamel.yaml takes 20 ms to import
 
-    return parse_yaml(text)
+    tab = re.search(r"(?m)^ *\t", text)
+    if tab is None or not re.search(r"(?m)^\t* ", text):
+        return parse_yaml(_expand_indents(text, _TAB_WIDTHS[0]))
+    for width in _TAB_WIDTHS:  # among spaces, a tab is as wide as makes the lines align
+        try:
+            return parse_yaml(_expand_indents(text, width))
+        except InputError as error:
+            if not error.problem.startswith("not valid"):
+                raise
+            last = error
+    line = text.count("\n", 0, tab.start()) + 1
+    remedy = f"{last.remedy} Indent with spaces alone: line {line} has a tab."
+    raise InputError(last.problem, place=last.place, remedy=remedy)
+
+
+def _expand_indents(text: str, width: int) -> str:
+    return re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(width), text)
 
 
 def _retype(text: str) -> str:
-    """Undo what editors do to syntax: tabs and curly quotes. Quoted text is left alone."""
+    """Undo what editors do to syntax: tabs inside a line, and curly quotes. Quoted text stays."""
     if "\t" in text:
-        text = re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(), text)
-        text = re.sub(rf"({_QUOTED})|\t", lambda match: match[1] or " ", text)
+        text = re.sub(rf"(?m)(^[ \t]+|{_QUOTED})|\t", lambda match: match[1] or " ", text)
     if not text.isascii():
         text = re.sub(rf"(?m)({_QUOTED})|{_CURLY}", _straighten, text)
     return text

@@ -16,7 +16,7 @@ from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, Trai
 from rankplan.readers.job_launch import command_warnings, resolve_launch
 from rankplan.readers.job_workload import context_warnings, resolve_serving, resolve_training
 from rankplan.readers.models import resolve_model, with_typical_shape
-from rankplan.readers.text import read_text
+from rankplan.readers.text import NO_SUCH_FILE, read_text
 from rankplan.readers.wording import show
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training
@@ -138,13 +138,13 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
             model, assumed = with_typical_shape(model, job.model)
             defaults += assumed
     except InputError as error:
-        raise error.within(place="model") from None
+        raise _in_section(error, "model") from None
     try:
         hardware, assumed = resolve_hardware(
             job.cluster, folders["cluster"], needs_rates=job.train is not None
         )
     except InputError as error:
-        raise error.within(place="cluster") from None
+        raise _in_section(error, "cluster") from None
     _check_gpus(job.train or job.serve, pins, hardware)
     workload: Serving | Training
     if job.train:
@@ -167,6 +167,14 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
         + context_warnings(workload, model)
         + command_warnings(launch),
     )
+
+
+def _in_section(error: InputError, section: str) -> InputError:
+    if error.problem != NO_SUCH_FILE:
+        return error.within(place=section)
+    # The fault is in the job that names the file.
+    remedy = "Correct the path; in a job file it is relative to that file."
+    return InputError(f"there is no file {error.file}", place=section, remedy=remedy)
 
 
 def _pins(job: JobFile) -> Pins:

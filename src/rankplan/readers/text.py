@@ -14,6 +14,7 @@ from rankplan.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
 PIPE_WAIT_S = 30.0  # `<(ssh node nvidia-smi topo -m)` may take a while
+NO_SUCH_FILE = "no such file"
 
 _CHUNK_BYTES = 2**20
 _SAMPLE = 4096
@@ -51,7 +52,7 @@ def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> str:
     except InputError as error:
         raise error.within(file=str(path)) from None
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError("no such file", file=str(path), remedy="Check the path.") from None
+        raise InputError(NO_SUCH_FILE, file=str(path), remedy="Check the path.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
