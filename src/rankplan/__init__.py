@@ -1,1 +1,20 @@
 """Split a large model over a GPU cluster, place every rank, and launch it that way."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rankplan.errors import InputError
+
+if TYPE_CHECKING:
+    from rankplan.api import Plan, plan
+
+__all__ = ["InputError", "Plan", "plan"]
+
+# Imported on first use, so that `rankplan --help` does not wait for NumPy.
+_MODULES = {"Plan": "api", "plan": "api"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rankplan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rankplan.{_MODULES[name]}"), name)

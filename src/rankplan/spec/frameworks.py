@@ -1,17 +1,37 @@
 """Training frameworks and serving engines as data: a rank order, and what each will start."""
 
+from typing import Literal
+
 from rankplan.spec.job import EngineName, FrameworkName, Serving, Training
-from rankplan.spec.layout import RankOrder
+from rankplan.spec.layout import AXES, Axis, RankOrder
+from rankplan.spec.value import Value
 
 PP_OUTERMOST: RankOrder = ("tp", "cp", "dp", "pp")
 DP_OUTERMOST: RankOrder = ("tp", "cp", "pp", "dp")
 
-RANK_ORDERS: dict[FrameworkName | EngineName, RankOrder] = {
-    "megatron": PP_OUTERMOST,
-    "torchtitan": PP_OUTERMOST,
-    "deepspeed": PP_OUTERMOST,
-    "fsdp": PP_OUTERMOST,
-    "nanotron": PP_OUTERMOST,
+
+class Framework(Value, frozen=True, kw_only=True):
+    order: RankOrder = PP_OUTERMOST
+    axes: tuple[Axis, ...] = AXES
+    zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    zero_stages_with_pp: tuple[int, ...] = (0, 1)
+    interleaves: bool = False
+    sequence_parallel: bool = True  # whether it has it
+    context_exchange: Literal["ring", "all_to_all"] = "ring"
+    gradient_bytes: int = 4
+
+
+FRAMEWORKS: dict[FrameworkName, Framework] = {
+    "megatron": Framework(interleaves=True),
+    "torchtitan": Framework(zero_stages=(2, 3), zero_stages_with_pp=(2,), interleaves=True),
+    "deepspeed": Framework(
+        sequence_parallel=False, context_exchange="all_to_all", gradient_bytes=2
+    ),
+    "fsdp": Framework(axes=("dp",), zero_stages=(0, 2, 3), sequence_parallel=False),
+    "nanotron": Framework(axes=("tp", "pp", "dp"), zero_stages=(0, 1)),
+}
+
+ENGINE_ORDERS: dict[EngineName, RankOrder] = {
     "vllm": DP_OUTERMOST,
     "sglang": DP_OUTERMOST,
     "trtllm": DP_OUTERMOST,
@@ -19,4 +39,6 @@ RANK_ORDERS: dict[FrameworkName | EngineName, RankOrder] = {
 
 
 def rank_order(workload: Serving | Training) -> RankOrder:
-    return RANK_ORDERS[workload.engine if isinstance(workload, Serving) else workload.framework]
+    if isinstance(workload, Serving):
+        return ENGINE_ORDERS[workload.engine]
+    return FRAMEWORKS[workload.framework].order

@@ -1,0 +1,103 @@
+"""The cluster as arrays: which NVLink domain and switches each node is under, and how wide."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from rankplan.spec.hardware import Hardware, Link
+from rankplan.spec.placement import Bools, Floats, Ints
+from rankplan.spec.value import Value
+from rankplan.units import GB
+
+
+class Tier(Value, frozen=True, eq=False):
+    """One level of switches. A node of unknown position has a nameless switch to itself."""
+
+    switch_of_node: Ints
+    names: tuple[str, ...]
+    uplink_bytes_s: Floats  # each switch's way up, in one direction
+
+
+class Fabric(Value, frozen=True, kw_only=True, eq=False):
+    hardware: Hardware
+    domain_of_node: Ints  # a node outside any multi-node NVLink domain is a domain to itself
+    tiers: tuple[Tier, ...]  # leaves first; there is always one
+    known: Bools  # whether each node's position is known
+
+    @property
+    def leaf_of_node(self) -> Ints:
+        return self.tiers[0].switch_of_node
+
+    @property
+    def nvlink_spans_nodes(self) -> bool:
+        return int(self.domain_of_node.max()) + 1 < len(self.domain_of_node)
+
+    @property
+    def blocking(self) -> bool:
+        """Whether any uplink is narrower than what hangs below it."""
+        return any(ratio > 1 for ratio in self.hardware.oversubscription)
+
+
+def _numbered(keys: Iterable[Hashable]) -> Ints:
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.int64)
+
+
+def _alone_where(unknown: Bools, ids: Ints) -> Ints:
+    """Dense ids, in which every unknown node has one of its own."""
+    apart = np.where(unknown, len(ids) + np.arange(len(ids)), ids)
+    return np.unique(apart, return_inverse=True)[1].astype(np.int64)
+
+
+def _switch_at(path: tuple[str, ...], tier: int, depth: int) -> str:
+    """A short path keeps its root at the top, and its last other switch fills the gap."""
+    if not path:
+        return ""
+    return path[-1] if tier == depth - 1 else path[max(min(tier, len(path) - 2), 0)]
+
+
+def build_fabric(hardware: Hardware) -> Fabric:
+    nodes = hardware.cluster.nodes
+    paths = list(dict.fromkeys(node.switches for node in nodes))
+    path_of_node = _numbered(node.switches for node in nodes)
+    known = np.array([bool(path) for path in paths])[path_of_node]
+    depth = max(map(len, paths))
+    ratios = hardware.oversubscription
+
+    tiers = []
+    node_bytes_s = hardware.gpus_per_node * hardware.inter_node.bandwidth_gb_s * GB
+    for level in range(max(depth, len(ratios), 1)):
+        names = [_switch_at(path, min(level, depth - 1), depth) for path in paths]
+        switch_of_node = _alone_where(~known, _numbered(names)[path_of_node])
+        path_of_switch = np.zeros(switch_of_node.max() + 1, dtype=np.int64)
+        path_of_switch[switch_of_node] = path_of_node
+        node_bytes_s /= ratios[level] if level < len(ratios) else 1
+        uplinks = (np.bincount(switch_of_node) * node_bytes_s).astype(np.float64)
+        named = tuple(names[path] for path in path_of_switch.tolist())
+        tiers.append(Tier(switch_of_node, named, uplinks))
+
+    domains = [node.nvlink_domain for node in nodes]
+    alone = np.array([domain is None for domain in domains])
+    return Fabric(
+        hardware=hardware,
+        domain_of_node=_alone_where(alone, _numbered(domains)),
+        tiers=tuple(tiers),
+        known=known,
+    )
+
+
+def island_of_gpu(hardware: Hardware) -> Ints:
+    islands = np.zeros(max(map(max, hardware.islands)) + 1, dtype=np.int64)
+    for number, gpus in enumerate(hardware.islands):
+        islands[list(gpus)] = number
+    return islands
+
+
+def island_link(hardware: Hardware, members: int) -> Link:
+    """The link that a group with `members` GPUs on one island gets."""
+    link = hardware.intra_node
+    if not hardware.full_mesh or hardware.island_gpus < 2:
+        return link
+    peers = min(max(members, 2), hardware.island_gpus) - 1
+    share = peers / (hardware.island_gpus - 1)
+    return Link(link.bandwidth_gb_s * share, link.latency_us, link.source, link.basis)

@@ -1,0 +1,156 @@
+"""Who sends to whom: a route's transfers as flows between positions in the host order.
+
+Flows do not depend on which node takes which position, so one set prices many placements.
+"""
+
+import numpy as np
+
+from rankplan.cost.collectives import Pattern, Route
+from rankplan.cost.fabric import island_link, island_of_gpu
+from rankplan.spec.hardware import Hardware, Link
+from rankplan.spec.layout import Axis, Layout, RankOrder
+from rankplan.spec.placement import Floats, Ints, rank_groups
+from rankplan.spec.value import Value
+
+SENDS: tuple[Pattern, ...] = ("chain", "loop")
+
+
+class Seating(Value, frozen=True, eq=False):
+    """A placement without its nodes: each rank's position in the host order, and its GPU."""
+
+    layout: Layout
+    order: RankOrder
+    host_of_rank: Ints
+    gpu_of_rank: Ints
+
+
+class Groups(Value, frozen=True, eq=False):
+    """The groups along some axes. Neighbouring groups on the same hosts share a row."""
+
+    hosts: Ints  # a row of host positions for each kind of group, in rank order
+    copies: Ints  # how many groups each row stands for
+    split_in_node: Ints  # how many of those reach across the NVLink islands of one node
+
+
+class Flows(Value, frozen=True, kw_only=True, eq=False):
+    pattern: Pattern
+    ranks: int  # in one group
+    hosts: int  # the most that one group spans
+    source: Ints
+    target: Ints
+    share: Floats  # in units of what one rank puts on the wire
+    local: Link | None  # the slowest hop inside a node
+
+
+class _Visits(Value, frozen=True, eq=False):
+    """Each run of a group's ranks on one host, for all groups in one flat list."""
+
+    host: Ints
+    members: Ints
+    index: Ints  # among its group's visits
+    total: Ints  # its group's visits
+    copies: Floats
+
+    def host_at(self, index: Ints) -> Ints:
+        return self.host[self.offset_of(index)]
+
+    def offset_of(self, index: Ints) -> Ints:
+        return np.arange(len(self.host)) - self.index + index
+
+
+def groups_along(seating: Seating, axes: tuple[Axis, ...], hardware: Hardware) -> Groups:
+    ranks = rank_groups(seating.layout, seating.order, axes)
+    hosts = seating.host_of_rank[ranks]
+    starts = np.flatnonzero(np.r_[True, (hosts[1:] != hosts[:-1]).any(axis=1)])
+    split = np.zeros(len(starts), dtype=np.int64)
+    if len(hardware.islands) > 1:
+        islands = island_of_gpu(hardware)[seating.gpu_of_rank[ranks]]
+        crossing = (hosts[:, 1:] == hosts[:, :-1]) & (islands[:, 1:] != islands[:, :-1])
+        split = np.add.reduceat(crossing.any(axis=1).astype(np.int64), starts)
+    return Groups(hosts[starts], np.diff(np.r_[starts, len(hosts)]), split)
+
+
+def _visits(hosts: Ints, copies: Ints) -> _Visits:
+    arrives = np.ones(hosts.shape, dtype=bool)
+    arrives[:, 1:] = hosts[:, 1:] != hosts[:, :-1]
+    at = np.flatnonzero(arrives)
+    row = at // hosts.shape[1]
+    totals = arrives.sum(axis=1)
+    index = np.arange(len(at)) - (np.cumsum(totals) - totals)[row]
+    members = np.diff(np.r_[at, hosts.size])
+    return _Visits(hosts.ravel()[at], members, index, totals[row], copies[row].astype(np.float64))
+
+
+Edges = list[tuple[Ints, Ints, Floats]]
+
+
+def _round(visits: _Visits) -> Edges:
+    return [(visits.host, visits.host_at((visits.index + 1) % visits.total), visits.copies)]
+
+
+def _chain(visits: _Visits) -> Edges:
+    following = np.minimum(visits.index + 1, visits.total - 1)
+    return [(visits.host, visits.host_at(following), visits.copies)]
+
+
+def _all_to_all(visits: _Visits) -> Edges:
+    peers = max(int(visits.members[: visits.total[0]].sum()) - 1, 1)
+    edges = []
+    for distance in range(int(visits.total.max())):
+        other = visits.offset_of((visits.index + distance) % visits.total)
+        pairs = visits.members * visits.members[other] * (distance < visits.total)
+        edges.append((visits.host, visits.host[other], visits.copies * pairs / peers))
+    return edges
+
+
+def _tree_parent(index: Ints, total: Ints) -> Ints:
+    """In NCCL's binary tree a host's height is its lowest set bit, and host 0 is the root."""
+    bit = index & -index
+    above = (index ^ bit) | (bit << 1)
+    return np.where(above < total, above, index ^ bit)
+
+
+def _trees(visits: _Visits) -> Edges:
+    """Two trees, one the other's mirror or shift, each carry half the tensor up and down."""
+    index, total = visits.index, visits.total
+    mirrored = total - 1 - _tree_parent(total - 1 - index, total)
+    shifted = (_tree_parent((index - 1) % total, total) + 1) % total
+    edges = []
+    for parent in (_tree_parent(index, total), np.where(total % 2, shifted, mirrored)):
+        above, half = visits.host_at(parent), visits.copies / 2
+        edges += [(visits.host, above, half), (above, visits.host, half)]
+    return edges
+
+
+_EDGES = {
+    "ring": _round,
+    "loop": _round,
+    "chain": _chain,
+    "tree": _trees,
+    "all_to_all": _all_to_all,
+}
+
+
+def flows_of(route: Route, groups: Groups, hardware: Hardware) -> Flows:
+    sends = route.pattern in SENDS
+    # A collective takes a host's ranks together, whatever their numbers; a send cannot.
+    visits = _visits(groups.hosts if sends else np.sort(groups.hosts, axis=1), groups.copies)
+    edges = _EDGES[route.pattern](visits)
+    source, target, share = (np.concatenate(column) for column in zip(*edges, strict=True))
+    leaves_host = (source != target) & (share > 0)
+
+    sharing = visits.members[visits.members > 1]
+    local = None
+    if groups.split_in_node.any():
+        local = hardware.pcie
+    elif len(sharing):
+        local = island_link(hardware, 2 if sends else int(sharing.min()))
+    return Flows(
+        pattern=route.pattern,
+        ranks=groups.hosts.shape[1],
+        hosts=int(visits.total.max()),
+        source=source[leaves_host],
+        target=target[leaves_host],
+        share=share[leaves_host],
+        local=local,
+    )

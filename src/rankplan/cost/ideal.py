@@ -1,0 +1,53 @@
+"""Rates on an idealised fabric, from the degrees alone.
+
+The search uses them to decide which layouts are worth placing. They take NVLink domains to be
+full and the switches to be non-blocking, so a placed layout is seldom faster.
+"""
+
+import math
+
+from rankplan.cost.collectives import Rate, Route
+from rankplan.cost.fabric import island_link
+from rankplan.cost.flows import SENDS
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.layout import Axis, Layout, RankOrder
+from rankplan.units import GB, US
+
+
+def _members(layout: Layout, order: RankOrder, axes: tuple[Axis, ...], gpus: int) -> int:
+    """How many of a group's ranks lie among `gpus` consecutive ones."""
+    members, room = 1, gpus
+    for axis in order:
+        degree = layout.degree(axis)
+        members *= min(degree, room) if axis in axes else 1
+        room = max(room // degree, 1)
+    return members
+
+
+def ideal_rate(
+    route: Route, layout: Layout, order: RankOrder, hardware: Hardware, domain_gpus: int
+) -> Rate:
+    """`domain_gpus` is the size of the largest NVLink domain, or of a node if that is larger."""
+    ranks = math.prod(layout.degree(axis) for axis in route.axes)
+    on_island = _members(layout, order, route.axes, hardware.island_gpus)
+    on_node = _members(layout, order, route.axes, hardware.gpus_per_node)
+    in_domain = on_node
+    if domain_gpus > hardware.gpus_per_node:  # the host order may bring this axis innermost
+        first: RankOrder = ("tp", *(axis for axis in route.axes if axis != "tp"))
+        in_domain = max(on_node, _members(layout, first, route.axes, domain_gpus))
+    sends = route.pattern in SENDS
+    passes = 2 if route.pattern == "tree" else 1
+
+    s_per_byte = step_us = 0.0
+    if in_domain > 1:
+        inside = island_link(hardware, 2 if sends else on_island)
+        link = hardware.pcie if on_node > on_island else inside
+        s_per_byte, step_us = passes / (link.bandwidth_gb_s * GB), link.latency_us
+    if ranks > in_domain:
+        if route.pattern == "all_to_all":
+            load = (ranks - in_domain) / (ranks - 1)
+        else:
+            load = 1 if sends else min(passes, ranks / in_domain - 1 + (passes == 1)) / in_domain
+        s_per_byte = max(s_per_byte, load / (hardware.inter_node.bandwidth_gb_s * GB))
+        step_us = max(step_us, hardware.inter_node.latency_us)
+    return Rate(ranks, -(-ranks // on_node), s_per_byte, step_us * US)

@@ -1,0 +1,1 @@
+"""Memory and collective time of one serving replica."""

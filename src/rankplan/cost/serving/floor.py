@@ -1,0 +1,35 @@
+"""The planning figures of a serving layout: its collective floor, pipeline and context traffic."""
+
+from rankplan.cost.collectives import Transfer, pattern_s, rate_on
+from rankplan.spec.hardware import Link
+from rankplan.spec.job import Serving
+
+ACTIVATION_BYTES = 2  # whatever the weights' precision
+
+
+def decode_all_reduces(layers: int, hidden_size: int, serving: Serving) -> Transfer:
+    """One decode step reduces the batch's activations after attention and after the MLP."""
+    message_bytes = serving.decode_batch * hidden_size * ACTIVATION_BYTES
+    return Transfer(kind="all_reduce", axes=("tp",), bytes=message_bytes, count=2 * layers)
+
+
+def context_all_to_alls(layers: int, hidden_size: int, serving: Serving, cp: int) -> Transfer:
+    """The longest prompt is exchanged before and after each layer's attention."""
+    held_bytes = serving.input_tokens.longest / cp * hidden_size * ACTIVATION_BYTES
+    return Transfer(kind="all_to_all", axes=("cp",), bytes=held_bytes, count=2 * layers)
+
+
+def decode_floor_s(transfer: Transfer, tp: int, link: Link) -> float:
+    """Ring all-reduces, with every step on the slowest link that the group spans."""
+    each_s = pattern_s(transfer.kind, "ring", transfer.bytes, rate_on(link, tp))
+    return float(transfer.count * each_s)
+
+
+def context_exchange_s(transfer: Transfer, cp: int, link: Link) -> float:
+    """Bandwidth alone: the messages are large."""
+    rate = rate_on(Link(link.bandwidth_gb_s, 0), cp)
+    return float(transfer.count * pattern_s(transfer.kind, "all_to_all", transfer.bytes, rate))
+
+
+def pipeline_utilization(pp: int, micro_batches: int) -> float:
+    return micro_batches / (micro_batches + pp - 1)

@@ -1,0 +1,1 @@
+"""Memory and step time of training, for many layouts at once."""

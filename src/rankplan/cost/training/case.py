@@ -1,0 +1,96 @@
+"""The inputs of the training formulas."""
+
+import functools
+import tomllib
+from importlib import resources
+
+import msgspec
+import numpy as np
+
+from rankplan.cost.collectives import Num
+from rankplan.spec.frameworks import FRAMEWORKS, Framework
+from rankplan.spec.hardware import Gpu
+from rankplan.spec.job import Job, Training
+from rankplan.spec.layout import RECOMPUTES, Layout
+from rankplan.spec.model import Shape
+from rankplan.spec.placement import Bools, Ints
+from rankplan.spec.value import Value
+
+NONE, SELECTIVE, FULL = range(len(RECOMPUTES))
+
+
+class Constants(Value, frozen=True, kw_only=True):
+    """See data/training.toml."""
+
+    matmul_efficiency: float
+    attention_efficiency: float
+    hbm_efficiency: float
+    layer_launch_us: float
+    collective_launch_us: float
+    tp_hidden_share: float
+    outside_allocator_gib: float
+    allocator_headroom: float
+
+
+class Layouts(Value, frozen=True, kw_only=True, eq=False):
+    """Many layouts, as one column a setting."""
+
+    tp: Ints
+    cp: Ints
+    pp: Ints
+    dp: Ints
+    virtual_stages: Ints
+    micro_batch: Ints
+    zero: Ints
+    recompute: Ints  # NONE, SELECTIVE or FULL
+    sequence_parallel: Bools
+
+    def __len__(self) -> int:
+        return len(self.tp)
+
+    def take(self, rows: Ints | Bools) -> "Layouts":
+        return Layouts(**{key: getattr(self, key)[rows] for key in self.__struct_fields__})
+
+    def at(self, row: int) -> Layout:
+        values = {key: getattr(self, key)[row].item() for key in self.__struct_fields__}
+        return Layout(**values | {"recompute": RECOMPUTES[values["recompute"]]})
+
+
+class Case(Value, frozen=True, kw_only=True):
+    """All that a prediction depends on, but for the layout and the network."""
+
+    shape: Shape
+    training: Training
+    framework: Framework
+    gpu: Gpu
+    constants: Constants
+
+    def micro_batches(self, layouts: Layouts) -> Num:
+        return np.ceil(self.training.global_batch / (layouts.dp * layouts.micro_batch))
+
+    def rank_tokens(self, layouts: Layouts) -> Num:
+        """The tokens of one micro-batch on one CP rank."""
+        return layouts.micro_batch * self.training.sequence_length / layouts.cp
+
+    @property
+    def value_bytes(self) -> int:
+        """Of a weight or an activation. FP8 training keeps 16-bit copies of both."""
+        return 4 if self.training.precision == "fp32" else 2
+
+
+@functools.cache
+def load_constants() -> Constants:
+    text = resources.files("rankplan").joinpath("data/training.toml").read_text("utf-8")
+    return msgspec.convert(tomllib.loads(text)["constants"], Constants)
+
+
+def case_of(job: Job, training: Training) -> Case:
+    if job.model.shape is None:
+        raise ValueError("a training job needs its model's shape")
+    return Case(
+        shape=job.model.shape,
+        training=training,
+        framework=FRAMEWORKS[training.framework],
+        gpu=job.hardware.gpu,
+        constants=load_constants(),
+    )

@@ -1,0 +1,84 @@
+"""Pack nodes into nested blocks: TP groups into CP groups, and those into pipelines.
+
+A block is a row of positions in a Pool. Blocks are joined as low in the tree as they can be,
+and only what is left over goes up a level. That keeps as many blocks whole as the free nodes
+allow, the innermost kind first, because every leaf makes all the whole blocks that it can.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankplan.place.pool import LEAF, Pool, runs
+from rankplan.spec.placement import Bools, Ints
+from rankplan.spec.value import Value
+
+
+class Step(Value, frozen=True):
+    """Join `count` blocks into one, which is whole if it lies in one unit of `level`."""
+
+    count: int
+    level: int
+
+
+def single_nodes(pool: Pool) -> Ints:
+    return np.arange(len(pool))[:, None]
+
+
+def join(blocks: Ints, count: int, levels: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """The blocks of `count` that fit in one unit of some level, and the blocks left over."""
+    if count == 1:
+        return blocks, blocks[:0]
+    joined = []
+    for ids in levels:
+        unit = ids[blocks.min(axis=1)]
+        inside = np.flatnonzero(unit == ids[blocks.max(axis=1)])
+        index, total = runs(unit[inside])
+        taken = inside[index < total - total % count]
+        joined.append(blocks[taken].reshape(-1, count * blocks.shape[1]))
+        blocks = np.delete(blocks, taken, axis=0)
+    whole = np.concatenate(joined)
+    return whole[np.argsort(whole.min(axis=1))], blocks
+
+
+def anywhere(pool: Pool) -> tuple[Ints, ...]:
+    """Every level, and last one that holds all nodes."""
+    return (*pool.levels, np.zeros(len(pool), dtype=np.int64))
+
+
+def _in_fewest_units(blocks: Ints, ids: Ints, opened: Bools, wanted: int) -> Ints:
+    """Blocks from the units that are in use already, then from those that hold most."""
+    unit = ids[blocks[:, 0]]
+    return blocks[np.lexsort((-runs(unit)[1], ~opened[unit]))[:wanted]]
+
+
+def choose(pool: Pool, steps: Sequence[Step], nodes: int, level: int = LEAF) -> Pool:
+    """The nodes that make the most whole blocks, in the fewest units of `level`."""
+    blocks, left_over = single_nodes(pool), []
+    for step in steps:
+        blocks, left = join(blocks, step.count, pool.levels[: step.level + 1])
+        left_over.append(left)
+    ids = pool.levels[level]
+    chosen, opened = np.zeros(len(pool), dtype=bool), np.zeros(ids.max() + 1, dtype=bool)
+    for kind in (blocks, *reversed(left_over)):
+        taken = _in_fewest_units(kind, ids, opened, nodes // kind.shape[1]).ravel()
+        chosen[taken] = opened[ids[taken]] = True
+        nodes -= len(taken)
+    return pool.take(chosen)
+
+
+def _even_leaves_first(pool: Pool, block_nodes: int) -> Pool:
+    """Make neighbours of the leaves that share blocks, so that a DP ring enters each once."""
+    index, total = runs(pool.levels[LEAF])
+    parent_start = np.arange(len(pool)) - runs(anywhere(pool)[LEAF + 1])[0]
+    leaf_start = np.arange(len(pool)) - index
+    return pool.take(np.lexsort((leaf_start, total % block_nodes > 0, parent_start)))
+
+
+def arrange(pool: Pool, steps: Sequence[Step]) -> Ints:
+    """All of the pool's nodes, block after block."""
+    pool = _even_leaves_first(pool, int(np.prod([step.count for step in steps])))
+    blocks = single_nodes(pool)
+    for step in steps:
+        blocks, _ = join(blocks, step.count, anywhere(pool))
+    return pool.nodes[blocks.ravel()]

@@ -1,0 +1,81 @@
+"""The free nodes in an order that keeps each NVLink domain and each switch together."""
+
+import numpy as np
+
+from rankplan.cost.fabric import Fabric
+from rankplan.hostlist import natural_key
+from rankplan.spec.placement import Bools, Ints
+from rankplan.spec.value import Value
+
+DOMAIN, LEAF = 0, 1  # indices into Pool.levels
+
+
+class Pool(Value, frozen=True, eq=False):
+    """Roomy parts of the tree come first. Names order only parts that are alike in every way."""
+
+    nodes: Ints  # indices into Cluster.nodes
+    gpus: Ints  # indices into `gpu_sets`
+    gpu_sets: tuple[tuple[int, ...], ...]  # each distinct set of free GPUs
+    name_rank: Ints
+    levels: tuple[Ints, ...]  # each node's NVLink domain, leaf, spine and so on
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def take(self, rows: Ints | Bools) -> "Pool":
+        levels = tuple(ids[rows] for ids in self.levels)
+        return Pool(self.nodes[rows], self.gpus[rows], self.gpu_sets, self.name_rank[rows], levels)
+
+    @property
+    def free_gpus(self) -> Ints:
+        return np.array([len(gpus) for gpus in self.gpu_sets], dtype=np.int64)[self.gpus]
+
+
+def runs(ids: Ints) -> tuple[Ints, Ints]:
+    """For each entry, its index in its run of equal ids, and the length of that run."""
+    starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]][: len(ids)])
+    lengths = np.diff(np.r_[starts, len(ids)])
+    return np.arange(len(ids)) - np.repeat(starts, lengths), np.repeat(lengths, lengths)
+
+
+def _nested_levels(fabric: Fabric, nodes: Ints) -> tuple[Ints, ...]:
+    """An NVLink domain that spans leaves is filed under its roomiest one."""
+    domain, leaf = fabric.domain_of_node[nodes], fabric.leaf_of_node[nodes]
+    by_room = np.argsort(np.bincount(leaf)[leaf], kind="stable")
+    speaker = np.zeros(domain.max() + 1, dtype=np.int64)
+    speaker[domain[by_room]] = nodes[by_room]
+    return (domain, *(tier.switch_of_node[speaker[domain]] for tier in fabric.tiers))
+
+
+def _tree_order(pool: Pool, fabric: Fabric) -> Ints:
+    """Sort siblings by room, then by uplink, then by a digest of the shape below them."""
+    free = pool.free_gpus
+    keys = [pool.name_rank, -free]
+    digest = free
+    for level, ids in enumerate(pool.levels):
+        if ids.min() == ids.max():
+            break
+        attached = np.zeros(len(ids), dtype=np.int64)
+        if level > DOMAIN:
+            attached = np.bincount(fabric.tiers[level - 1].switch_of_node)[ids]
+        # Whole numbers, so that the sum does not depend on the order of its terms.
+        digest = (
+            np.bincount(ids, (digest * 40503 + attached) ** 2 % 65521).astype(np.int64)[ids] % 1021
+        )
+        first_name = np.full(ids.max() + 1, len(ids))
+        np.minimum.at(first_name, ids, pool.name_rank)
+        room = np.bincount(ids, free).astype(np.int64)[ids]
+        keys += [first_name[ids], digest, -attached, -room]
+        keys.append(np.bincount(ids, fabric.known[pool.nodes])[ids] == 0)
+    return np.lexsort(keys)
+
+
+def pool_of(fabric: Fabric) -> Pool:
+    hardware = fabric.hardware
+    nodes = np.array([free.node for free in hardware.free], dtype=np.int64)
+    sets: dict[tuple[int, ...], int] = {}
+    gpus = np.array([sets.setdefault(free.gpus, len(sets)) for free in hardware.free])
+    keys = [natural_key(hardware.cluster.nodes[free.node].name) for free in hardware.free]
+    name_rank = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    pool = Pool(nodes, gpus, tuple(sets), name_rank, _nested_levels(fabric, nodes))
+    return pool.take(_tree_order(pool, fabric))

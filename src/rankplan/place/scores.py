@@ -1,0 +1,95 @@
+"""What each host order costs, and which one a policy prefers."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from rankplan.cost.collectives import Rates, Route
+from rankplan.cost.fabric import Fabric
+from rankplan.cost.flows import Flows, Groups, Seating, flows_of, groups_along
+from rankplan.cost.traffic import rate_of, sum_by
+from rankplan.place.boundaries import BOUNDED_AXES, count_split
+from rankplan.spec.job import Policy
+from rankplan.spec.layout import Axis
+from rankplan.spec.placement import Floats, Ints
+from rankplan.spec.value import Value
+
+# From the rates of some placements to the predicted time of each.
+Price = Callable[[Rates], Floats]
+
+EQUALLY_FAST = 1e-9  # a relative difference that is only rounding
+
+
+class Traffic(Value, frozen=True, kw_only=True, eq=False):
+    """A seating's groups and flows, worked out once for all the host orders tried."""
+
+    seating: Seating
+    host_gpus: Ints
+    groups: dict[tuple[Axis, ...], Groups]
+    flows: dict[Route, Flows]
+
+
+class Scores(Value, frozen=True, kw_only=True, eq=False):
+    """One entry, or column, a host order."""
+
+    split: Ints  # a row for each of BOUNDED_AXES
+    time_s: Floats
+    switches: Ints  # a row for each tier, leaves first
+    ring_entries: Floats  # how often DP rings enter a switch
+
+
+def traffic_of(seating: Seating, routes: Iterable[Route], fabric: Fabric) -> Traffic:
+    routes, hardware = tuple(routes), fabric.hardware
+    wanted = [(axis,) for axis in (*BOUNDED_AXES, "dp") if seating.layout.degree(axis) > 1]
+    all_axes = dict.fromkeys([*wanted, *(route.axes for route in routes)])
+    groups = {axes: groups_along(seating, axes, hardware) for axes in all_axes}
+    return Traffic(
+        seating=seating,
+        host_gpus=np.bincount(seating.host_of_rank),
+        groups=groups,
+        flows={route: flows_of(route, groups[route.axes], hardware) for route in routes},
+    )
+
+
+def rates_of(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Rates:
+    return {
+        route: rate_of(flows, fabric, nodes, traffic.host_gpus)
+        for route, flows in traffic.flows.items()
+    }
+
+
+def _ring_entries(traffic: Traffic, switches: list[Ints]) -> Floats:
+    entries = np.zeros(len(switches[0]))
+    if rings := traffic.groups.get(("dp",)):
+        for ids in switches:
+            visited = ids[:, rings.hosts]
+            entries += (visited != np.roll(visited, 1, axis=2)).sum(axis=2) @ rings.copies
+    return entries
+
+
+def score(traffic: Traffic, fabric: Fabric, nodes: Ints, price: Price) -> Scores:
+    split = np.zeros((len(BOUNDED_AXES), len(nodes)), dtype=np.int64)
+    for row, axis in enumerate(BOUNDED_AXES):
+        if groups := traffic.groups.get((axis,)):
+            split[row] = count_split(axis, groups, fabric, nodes)
+    switches = [tier.switch_of_node[nodes] for tier in fabric.tiers]
+    used = [
+        (sum_by(ids, np.ones(1), len(tier.names)) > 0).sum(axis=1)
+        for ids, tier in zip(switches, fabric.tiers, strict=True)
+    ]
+    return Scores(
+        split=split,
+        time_s=np.broadcast_to(price(rates_of(traffic, fabric, nodes)), len(nodes)),
+        switches=np.array(used),
+        ring_entries=_ring_entries(traffic, switches),
+    )
+
+
+def best(scores: Scores, policy: Policy) -> int:
+    """The first of the best. `fastest` looks at the boundaries only among equally fast orders."""
+    split, time = list(scores.split), [scores.time_s]
+    leading = [*split, *time] if policy == "boundaries" else [*time, *split]
+    left = np.arange(len(scores.time_s))
+    for values in (*leading, *scores.switches, scores.ring_entries):
+        left = left[values[left] <= values[left].min() * (1 + EQUALLY_FAST)]
+    return int(left[0])

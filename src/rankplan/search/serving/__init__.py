@@ -1,0 +1,1 @@
+"""The search for a serving layout, by the rules in docs/serving.md."""

@@ -1,0 +1,87 @@
+"""Plan a serving job: search, select, place, explain."""
+
+from msgspec.structs import replace
+
+from rankplan.place import failures
+from rankplan.place.binding import bind
+from rankplan.place.boundaries import violations
+from rankplan.place.serving import place_serving, replica_sites
+from rankplan.search.common import Site, count_reasons, position_notes, shared_assumptions, site_of
+from rankplan.search.serving import explain
+from rankplan.search.serving.candidates import (
+    DEFAULT_RESERVE_SHARE,
+    candidates_of,
+    reserve_gib,
+    to_measure,
+)
+from rankplan.search.serving.remedies import remedies_for
+from rankplan.spec.frameworks import rank_order
+from rankplan.spec.job import Job, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.placement import Placement
+from rankplan.spec.plan import Assumptions, Outcome, PlacementRecord, PlanRecord
+from rankplan.spec.value import Default
+
+
+def _assumptions(job: Job, serving: Serving) -> Assumptions:
+    reserve, defaults = reserve_gib(job, serving), job.defaults
+    if serving.reserve_gib is None:
+        why = f"{DEFAULT_RESERVE_SHARE:.0%} of the GPU, for the runtime and the KV cache"
+        defaults += (Default("serve.reserve_gib", f"{reserve:.2f}", why),)
+    return replace(
+        shared_assumptions(job),
+        engine=serving.engine,
+        engine_version=serving.engine_version,
+        runtime_version=serving.runtime_version,
+        runtime_and_kv_reserve_gib=reserve,
+        input_context_distribution={str(n): share for n, share in serving.input_tokens.shares},
+        decode_batch=serving.decode_batch,
+        defaults=defaults,
+    )
+
+
+def _place(job: Job, site: Site, layout: Layout) -> Placement | None:
+    sites = replica_sites(job.hardware, site.pool, layout)
+    return place_serving(sites, site.pool, layout, rank_order(job.workload)) if sites else None
+
+
+def _placement_record(job: Job, site: Site, placement: Placement | None) -> PlacementRecord:
+    record = PlacementRecord(policy=job.policy, rank_order=rank_order(job.workload))
+    if placement is None:
+        return record
+    hosts, cluster = placement.hosts.tolist(), job.hardware.cluster
+    return replace(
+        record,
+        hosts=tuple(cluster.nodes[node].name for node in hosts),
+        violations=violations(placement, site.fabric),
+        failure_domains=failures.replicas(placement, cluster),
+        notes=position_notes(site, hosts),
+    )
+
+
+def plan_serving(job: Job, serving: Serving) -> Outcome:
+    site = site_of(job.hardware)
+    candidates = candidates_of(job, serving, site)
+    selected = candidates[0] if candidates[0].passes else None
+    measure = to_measure(candidates)
+    chosen = selected or measure
+    placement = _place(job, site, chosen.layout) if chosen else None
+    placed = _placement_record(job, site, placement)
+    record = PlanRecord(
+        kind="serve",
+        selected=selected.layout if selected else None,
+        to_measure=measure.layout if measure else None,
+        rationale=explain.rationale(serving, candidates, measure, placed.failure_domains),
+        binding_constraints=explain.binding_constraints(candidates),
+        remedies=() if selected else remedies_for(job, serving, site, candidates),
+        unjudged=explain.unjudged(job, serving),
+        questions=explain.five_questions(job, candidates),
+        warnings=job.warnings,
+        assumptions=_assumptions(job, serving),
+        candidates=tuple(candidates),
+        layouts_searched=len(candidates),
+        rejected=count_reasons(candidates),
+        placement=placed,
+    )
+    bindings = bind(placement, job.hardware.cluster) if placement else ()
+    return Outcome(job=job, record=record, placement=placement, bindings=bindings)

@@ -1,0 +1,47 @@
+"""A training decision in words."""
+
+from collections import Counter
+
+from rankplan.search.common import counted
+from rankplan.spec.plan import PlacementRecord, TrainingCandidate
+
+
+def _settings(candidate: TrainingCandidate) -> str:
+    chunks = f", {candidate.virtual_stages} virtual stages" if candidate.virtual_stages > 1 else ""
+    recompute = "no" if candidate.recompute == "none" else candidate.recompute
+    return (
+        f"{candidate.layout.label} (micro-batch {candidate.micro_batch}{chunks}, "
+        f"ZeRO {candidate.zero}, {recompute} recompute)"
+    )
+
+
+def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
+    leaves = len(placed.failure_domains[0].leaves)
+    words = f"It runs on {counted(len(placed.hosts), 'node')}"
+    words += f" under {leaves:,} {'leaf' if leaves == 1 else 'leaves'}" if leaves else ""
+    if placed.violations:
+        split = Counter(violation.axis for violation in placed.violations)
+        groups = " and ".join(counted(n, f"{axis.upper()} group") for axis, n in split.items())
+        words += f", with {groups} beyond the boundary"
+    elif boundaries_known:
+        words += ", with every group inside its boundary"
+    return f"{words}. The job is one failure domain: the loss of any GPU stops it."
+
+
+def rationale(
+    candidates: list[TrainingCandidate], placed: PlacementRecord, boundaries_known: bool
+) -> str:
+    top = candidates[0]
+    if not top.passes:
+        why = " ".join(reason.message for reason in top.reasons)
+        return f"No layout passes. The nearest is {_settings(top)}. {why}"
+    passing = [each for each in candidates if each.passes]
+    standing = "is the only set of degrees that passes"
+    if len(passing) > 1:
+        standing = f"is the fastest of the {len(passing)} sets of degrees that pass"
+    idle = f" It leaves {counted(top.unused_gpus, 'GPU')} unused." if top.unused_gpus else ""
+    return (
+        f"{_settings(top)} {standing}: an estimated {top.step_time_s:.3g} s a step at "
+        f"{top.mfu:.1%} MFU, and {top.memory_gib_per_gpu:.1f} GiB on the fullest GPU.{idle} "
+        f"{_placement(placed, boundaries_known)}"
+    )

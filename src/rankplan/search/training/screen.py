@@ -1,0 +1,93 @@
+"""Which layouts start, fit and keep TP on NVLink. None of this depends on the placement."""
+
+import numpy as np
+
+from rankplan.cost.training.case import Case
+from rankplan.cost.training.memory import memory_gib, usable_gib
+from rankplan.place.seating import tp_stays_on_nvlink
+from rankplan.search.common import Site
+from rankplan.search.training.rules import Rule, start_faults, start_rules
+from rankplan.search.training.space import Space, space_of
+from rankplan.spec.job import Job
+from rankplan.spec.placement import Bools, Floats, Ints
+from rankplan.spec.plan import Reason
+from rankplan.spec.value import Value
+
+
+class Screened(Value, frozen=True, kw_only=True, eq=False):
+    """One entry a row of `space`."""
+
+    space: Space
+    rules: list[Rule]
+    memory_parts_gib: dict[str, Floats]
+    memory_gib: Floats
+    usable_gib: float
+    starts: Bools
+    tp_strays: Bools
+
+    @property
+    def fits(self) -> Bools:
+        return self.memory_gib <= self.usable_gib
+
+    @property
+    def passes(self) -> Bools:
+        return self.starts & self.fits & ~self.tp_strays
+
+    @property
+    def rejected(self) -> dict[str, int]:
+        """Each layout counts once, for the first of these that stops it."""
+        counts = {
+            "will_not_start": ~self.starts,
+            "tp_crosses_nodes": self.starts & self.tp_strays,
+            "does_not_fit": self.starts & ~self.tp_strays & ~self.fits,
+        }
+        return {code: int(mask.sum()) for code, mask in counts.items() if mask.any()}
+
+
+def screen(job: Job, case: Case, site: Site) -> Screened:
+    space = space_of(job, case)
+    rules, parts = start_rules(case, space.layouts), memory_gib(case, space.layouts)
+    bounded = job.policy == "boundaries"
+    strays = [bounded and not tp_stays_on_nvlink(job.hardware, site.pool, d) for d in space.degrees]
+    return Screened(
+        space=space,
+        rules=rules,
+        memory_parts_gib=parts,
+        memory_gib=np.sum(list(parts.values()), axis=0),
+        usable_gib=usable_gib(case),
+        starts=~np.any([rule.broken for rule in rules], axis=0),
+        tp_strays=np.array(strays)[space.degrees_of_row],
+    )
+
+
+def first_of_each(groups: Ints, *keys: Floats | Ints | Bools) -> Ints:
+    """For each group, the index of the entry that is least by `keys`, the first key first."""
+    order = np.lexsort((*reversed(keys), groups))
+    return order[np.r_[True, np.diff(groups[order]) != 0]]
+
+
+def contenders(screened: Screened) -> Ints:
+    """The rows worth timing: all that start and fit, or else a degree set's smallest."""
+    degrees = screened.space.degrees_of_row
+    offered = screened.starts if screened.starts.any() else np.ones(len(degrees), dtype=bool)
+    wanted = offered & screened.fits
+    smallest = first_of_each(degrees, ~offered, screened.memory_gib)
+    wanted[smallest[offered[smallest]]] = True
+    return np.flatnonzero(wanted)
+
+
+def reasons_of(screened: Screened, row: int, memory_gib: float) -> tuple[Reason, ...]:
+    layouts, found = screened.space.layouts, []
+    if screened.memory_gib[row] > screened.usable_gib:
+        message = (
+            f"The fullest rank peaks at {screened.memory_gib[row]:.1f} GiB, and "
+            f"{screened.usable_gib:.1f} of the GPU's {memory_gib:.1f} GiB can be allocated."
+        )
+        found.append(Reason("does_not_fit", message))
+    if not screened.starts[row]:
+        faults = start_faults(screened.rules, layouts, row)
+        found += [Reason("will_not_start", fault) for fault in faults]
+    if screened.tp_strays[row]:
+        message = f"TP {layouts.tp[row]} cannot stay inside one NVLink domain on these nodes."
+        found.append(Reason("tp_crosses_nodes", message))
+    return tuple(found)
