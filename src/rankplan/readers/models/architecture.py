@@ -31,6 +31,11 @@ _FOREIGN_KEYS = {
     "kv_lora_rank": "latent attention",
     "num_kv_shared_layers|use_cla": "layers that share a KV cache",
 }
+# MPT's own code offers other kinds of block under these keys.
+_USUAL_BLOCKS = (
+    ("attn_config", "attn_type", "multihead_attention"),
+    ("ffn_config", "ffn_type", "mptmlp"),
+)
 _COUNTED_LAYERS = {"full_attention", "sliding_attention", "attention", "global", "local"}
 
 
@@ -112,6 +117,9 @@ def _refuse_foreign_layers(fields: Fields, name: str) -> None:
     ]
     kinds = set(fields.names("layer_types") or ()) - _COUNTED_LAYERS
     foreign += [("layer_types", f"{kind:.40} layers") for kind in sorted(kinds)]
+    for block, key, usual in _USUAL_BLOCKS:
+        if (child := fields.child(block)) and (kind := child.text(key)) not in (None, usual):
+            foreign.append((f"{block}.{key}", f"{kind:.40} blocks"))
     if foreign:
         key, what = foreign[0]
         raise UncountableError(

@@ -26,6 +26,7 @@ def builtin_sources() -> Mapping[str, tuple[Source, Source | None]]:
             ]
             config = {spellings.get(key, key): value for key, value in facts.items()}
             base = Source(config=config, name=name, hub_id=hub_ids[0])
+            config = config | {spellings[k]: v for k, v in series.get("if_tuned", {}).items()}
             tuned = Source(config=config, name=f"{name}-instruct", hub_id=hub_ids[1])
             found[name] = (base, tuned if tuned.hub_id else None)
     return found

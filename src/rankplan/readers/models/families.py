@@ -16,11 +16,11 @@ class Family(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gated_mlp: bool
     layer: str
     outer: str
-    layer_if: dict[str, str] = {}
-    outer_if: dict[str, str] = {}
-    sizes_if: dict[str, dict[str, int | str]] = {}
-    defaults: dict[str, int] = {}
-    flags: dict[str, bool] = {}
+    layer_if: dict[str, str] = msgspec.field(default_factory=dict)
+    outer_if: dict[str, str] = msgspec.field(default_factory=dict)
+    sizes_if: dict[str, dict[str, int | str]] = msgspec.field(default_factory=dict)
+    defaults: dict[str, int] = msgspec.field(default_factory=dict)
+    flags: dict[str, bool] = msgspec.field(default_factory=dict)
     ffn_ratio: float | None = None
     ffn_is_doubled: bool = False
     sliding: str = ""

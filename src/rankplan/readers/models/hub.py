@@ -35,8 +35,8 @@ def _download(hub_id: str, revision: str | None) -> Path:
     try:
         # One short request first: a download retries for half a minute when there is no network.
         url = hub.hf_hub_url(hub_id, CONFIG_NAME, revision=revision)
-        commit = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).commit_hash
-        return Path(hub.hf_hub_download(hub_id, CONFIG_NAME, revision=commit or revision))
+        hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S)
+        return Path(hub.hf_hub_download(hub_id, CONFIG_NAME, revision=revision))
     except RevisionNotFoundError:
         raise InputError(
             f"{hub_id} has no revision {revision!r:.80}",

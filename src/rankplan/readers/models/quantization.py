@@ -1,5 +1,6 @@
 """A config's `quantization_config`: how the layers' matrices are stored."""
 
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -76,7 +77,7 @@ def _block_size(fields: Fields, key: str) -> int | None:
     if not isinstance(edges, list) or len(edges) != 2:
         raise fields.wrong(key, "two sizes, such as [128, 128]")
     rows, columns = (Fields({key: edge}, fields.prefix).size(key, MAX_WIDTH) or 1 for edge in edges)
-    return round(float(rows * columns) ** 0.5)
+    return math.isqrt(rows * columns)
 
 
 def _fp8(fields: Fields, method: str) -> Quantization:

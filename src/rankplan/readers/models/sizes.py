@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
-from rankplan.readers.models.architecture import Decoder
+from rankplan.readers.models.architecture import Decoder, UncountableError
 from rankplan.readers.models.families import family_table
 from rankplan.readers.models.fields import Fields
 from rankplan.readers.models.section import (
@@ -101,7 +101,7 @@ def _sizes(decoder: Decoder, section: ModelSection) -> tuple[dict[str, int], dic
     for key in REQUIRED_SIZES:
         if key not in sizes:
             remedy = f"Add it, or give `{key}` in the job's model section."
-            raise InputError("has no value", place=place(key), remedy=remedy)
+            raise UncountableError(f"gives no {key}", place=place(key), remedy=remedy)
     for condition, forced in family.sizes_if.items():
         if _holds(decoder, condition):
             sizes |= {k: sizes[v] if isinstance(v, str) else v for k, v in forced.items()} | given

@@ -1,0 +1,133 @@
+"""The family table against the models that transformers builds on the meta device."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rankplan.errors import InputError
+from rankplan.readers.models import resolve_model
+from rankplan.readers.models.families import family_table
+
+TABLE = family_table()
+FAMILIES = sorted(
+    name
+    for name, family in TABLE.families.items()
+    if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not family.left_out
+)
+SMALL = {
+    "layers": 7,
+    "hidden_size": 384,
+    "heads": 12,
+    "kv_heads": 4,
+    "head_size": 48,
+    "ffn_size": 1000,
+    "vocab_size": 3001,
+    "window": 77,
+}
+
+
+def read(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return resolve_model("config.json", tmp_path)[0]
+
+
+def build(config, auto=transformers.AutoModelForCausalLM):
+    with torch.device("meta"):
+        return auto.from_config(config)
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def small_keys(model_type):
+    """The keys that make this family small, in its own spelling."""
+    known = transformers.AutoConfig.for_model(model_type).to_dict()
+    keys = {
+        key: value for size, value in SMALL.items() for key in TABLE.spellings[size] if key in known
+    }
+    if model_type == "helium":  # its output projection is square
+        keys["head_dim"] = 32
+    if model_type == "gpt_neo":
+        keys["attention_types"] = [[["global", "local"], 3], [["global"], 1]]
+    return keys | {"pad_token_id": 0}
+
+
+def flags_of(model_type):
+    family = TABLE.families[model_type]
+    conditions = [*family.layer_if, *family.outer_if, *family.sizes_if, family.sliding_if]
+    known = transformers.AutoConfig.for_model(model_type).to_dict()
+    named = {term.lstrip("!") for condition in conditions for term in condition.split()}
+    biases = {key for key, value in known.items() if "bias" in key and isinstance(value, bool)}
+    return {key: known[key] for key in sorted(named | biases) if key in known}
+
+
+def assert_same(model, config):
+    assert model.parameters == pytest.approx(count(build(config)), rel=0.001)
+    if kinds := getattr(config, "layer_types", None):
+        assert model.shape.sliding_layers == kinds.count("sliding_attention")
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_class_defaults(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type)
+    # These classes leave a size unset that their own models then need.
+    keys = {
+        "nemotron": {"num_key_value_heads": 48},
+        "hunyuan_v1_dense": {"head_dim": 128},
+        "ministral": {"head_dim": 128},
+    }.get(model_type, {})
+    config.update(keys)
+    model = read(tmp_path, {"model_type": model_type})
+    assert_same(model, config)
+    assert model.max_context == getattr(config, "max_position_embeddings", model.max_context)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_varied_sizes_and_each_flag(model_type, tmp_path):
+    flips = [{key: not value} for key, value in flags_of(model_type).items()]
+    if model_type == "internlm3":  # its class wants the two alike
+        flips = [{"attention_bias": True, "mlp_bias": True}]
+    for change in [{"tie_word_embeddings": True}, {"tie_word_embeddings": False}, *flips]:
+        keys = small_keys(model_type) | change
+        config = transformers.AutoConfig.for_model(model_type, **keys)
+        model = read(tmp_path, keys | {"model_type": model_type})
+        assert_same(model, config)
+        saved = read(tmp_path, json.loads(config.to_json_string(use_diff=False)))
+        assert saved.shape == model.shape
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("opt", {"hidden_size": 1024, "num_attention_heads": 16, "word_embed_proj_dim": 512}),
+        ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 21}),
+        ("gemma3_text", {"sliding_window_pattern": 3}),
+    ],
+)
+def test_variants(model_type, keys, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, **keys)
+    assert_same(read(tmp_path, keys | {"model_type": model_type}), config)
+
+
+@pytest.mark.parametrize("model_type", sorted(TABLE.wrapped))
+def test_multimodal_language_model(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type)
+    model = read(tmp_path, json.loads(config.to_json_string()))
+    head = 0 if model.shape.tied_embeddings else model.shape.embedding_parameters
+    language_model = build(config.get_text_config(), transformers.AutoModel)
+    assert model.parameters - head == pytest.approx(count(language_model), rel=0.001)
+    assert "left out" in model.notes[0]
+
+
+@pytest.mark.parametrize(
+    "model_type", ["bert", "t5", "mamba2", "falcon_h1", "mllama", "mixtral", "minicpm3", "gemma3n"]
+)
+def test_other_architectures_are_refused_by_name(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type)
+    with pytest.raises(InputError, match=model_type):
+        read(tmp_path, json.loads(config.to_json_string()))
