@@ -10,24 +10,10 @@ from rankplan.launch.program import Environment, Host, TrainingRun
 from rankplan.launch.shell import render
 from rankplan.spec.job import Launch
 
-_TIME = re.compile(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}|(?i:unlimited|infinite)")
 _OTHER_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "srun")
 
 
 def check(launch: Launch) -> None:
-    for key, text in _settings(launch).items():
-        if not text or not text.isprintable():
-            raise InputError(
-                f"{text!r} cannot stand on an #SBATCH line",
-                place=f"launch.{key}",
-                remedy="Write one line of printable text.",
-            )
-    if launch.time is not None and not _TIME.fullmatch(launch.time):
-        raise InputError(
-            f"{launch.time!r} is not a Slurm time limit",
-            place="launch.time",
-            remedy='Write minutes, "hours:minutes:seconds" or "days-hours:minutes:seconds".',
-        )
     first = launch.command[0]
     names = [PurePosixPath(word).name for word in launch.command[:3]]
     if not set(names).isdisjoint(_OTHER_LAUNCHERS) or (first[:1] in ("-", "") and first != "-m"):
@@ -40,10 +26,13 @@ def check(launch: Launch) -> None:
 
 def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
     names = [host.name for host in run.hosts]
-    options = {
-        "job-name" if key == "name" else key: _sbatch_quoted(text)
-        for key, text in _settings(launch).items()
+    given = {
+        "job-name": launch.name,
+        "partition": launch.partition,
+        "account": launch.account,
+        "time": launch.time,
     }
+    options = {key: _sbatch_quoted(text) for key, text in given.items() if text}
     script = render(
         "train.sbatch.j2",
         run=run,
@@ -56,13 +45,8 @@ def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
     return {"train.sbatch": script}
 
 
-def _settings(launch: Launch) -> dict[str, str]:
-    given = {key: getattr(launch, key) for key in ("name", "partition", "account", "time")}
-    return {key: text for key, text in given.items() if text is not None}
-
-
 def _sbatch_quoted(text: str) -> str:
-    """sbatch has its own quoting: it expands nothing, and a backslash escapes anywhere."""
+    """One printable line in sbatch's own quoting, which expands nothing."""
     if re.fullmatch(r"[A-Za-z0-9_.,:-]+", text):
         return text
     return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'

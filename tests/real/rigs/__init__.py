@@ -1,0 +1,1 @@
+"""Real systems on hosts that are network namespaces, with no route out."""

@@ -1,0 +1,118 @@
+"""A private Slurm: munged and slurmctld on the login host, and a slurmd on every node."""
+
+import contextlib
+import os
+import secrets
+import stat
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from real.rigs.network import LOGIN, NODES, Network, network, require, topology_conf, wait_until
+
+PARTITION = "gpus"
+
+_SLURM_CONF = """\
+ClusterName=rig
+SlurmctldHost={login}
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdSpoolDir={folder}/spool-%n
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/affinity
+SelectType=select/cons_tres
+TopologyPlugin=topology/tree
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+MpiDefault=none
+MailProg=/bin/true
+KillWait=2
+GresTypes=gpu
+NodeName={nodes} CPUs={cpus} RealMemory=1000 Gres=gpu:{gpus}
+PartitionName=other Nodes=ALL Default=YES
+PartitionName={partition} Nodes=ALL
+"""
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    record: str  # as scontrol shows the job
+
+
+@dataclass
+class Slurm:
+    net: Network
+    env: dict
+
+    def run(self, *command, **options):
+        return self.net.run(LOGIN, *command, env=self.env, **options)
+
+    def sbatch(self, *arguments, cwd, seconds=120):
+        """Submits a job from `cwd` and waits for its end."""
+        submitted = self.run("sbatch", "--parsable", *arguments, cwd=cwd)
+        assert submitted.returncode == 0, submitted.stderr
+        job = submitted.stdout.strip()
+        log = cwd / f"slurm-{job}.out"
+        try:
+            wait_until(
+                lambda: not self.run("squeue", "--noheader", "--jobs", job).stdout,
+                lambda: log.read_text() if log.exists() else self.net.logs(),
+                seconds,
+            )
+        finally:
+            self.run("scancel", job)
+        record = self.run("scontrol", "show", "job", job).stdout
+        status, signal = record.partition(" ExitCode=")[2].split()[0].split(":")
+        return Finished(int(status) or -int(signal), log.read_text(), record)
+
+
+@contextlib.contextmanager
+def slurm(gpus_per_node):
+    require("munged", "slurmctld", "slurmd", "sbatch", "srun")
+    with network() as net:
+        _configure(net.folder, gpus_per_node)
+        env = {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "SLURM_CONF": str(net.folder / "slurm.conf"),
+            "GLOO_SOCKET_IFNAME": "eth0",
+        }
+        _start_munge(net)
+        net.start(LOGIN, "slurmctld", "-D", log="slurmctld", env=env)
+        for node in NODES:
+            net.start(node, "slurmd", "-D", "-N", node, log=f"slurmd-{node}", env=env)
+        cluster = Slurm(net, env)
+        idle = ["sinfo", "--noheader", "--Node", f"--partition={PARTITION}", "--format=%t"]
+        wait_until(lambda: cluster.run(*idle).stdout.split() == ["idle"] * len(NODES), net.logs)
+        yield cluster
+
+
+def _configure(folder, gpus):
+    for gpu in range(gpus):
+        os.mknod(folder / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.makedev(1, 3))  # like /dev/null
+    settings = _SLURM_CONF.format(
+        login=LOGIN,
+        folder=folder,
+        nodes=",".join(NODES),
+        cpus=os.cpu_count(),
+        gpus=gpus,
+        partition=PARTITION,
+    )
+    devices = "".join(f"Name=gpu File={folder}/gpu{gpu}\n" for gpu in range(gpus))
+    (folder / "slurm.conf").write_text(settings)
+    (folder / "gres.conf").write_text(devices)
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "topology.conf").write_text(topology_conf())
+
+
+def _start_munge(net):
+    key, socket = net.folder / "munge.key", net.folder / "munge.socket"
+    key.touch(0o600)
+    key.write_bytes(secrets.token_bytes(128))
+    files = [f"--{kind}-file={net.folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    net.start(LOGIN, "munged", "--foreground", "--force", f"--socket={socket}", *files, log="munge")
+    wait_until(socket.exists, net.logs)
