@@ -1,1 +1,23 @@
 """A plan as text for people and programs."""
+
+from rankplan.report.page import decision_page
+from rankplan.report.plan_json import plan_json, plan_schema
+from rankplan.report.ranks import hosts_txt, ranks_csv
+from rankplan.report.screen import Line, summary
+from rankplan.spec.plan import Outcome
+
+__all__ = ["Line", "plan_files", "plan_json", "plan_schema", "summary"]
+
+
+def plan_files(outcome: Outcome) -> dict[str, str]:
+    """The text of each file, by name."""
+    files = {
+        "parallelism-plan.json": plan_json(outcome.record),
+        "placement-decision.md": decision_page(outcome),
+    }
+    if outcome.placement is not None:
+        nodes = outcome.job.hardware.cluster.nodes
+        names = [nodes[host].name for host in outcome.placement.hosts.tolist()]
+        files["ranks.csv"] = ranks_csv(outcome.placement, names, outcome.bindings)
+        files["hosts.txt"] = hosts_txt(names)
+    return files

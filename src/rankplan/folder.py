@@ -1,0 +1,155 @@
+"""Replace a plan's files in an output folder: all of them, or none.
+
+A manifest of digests tells our earlier files from the user's. Ours are replaced or removed.
+Anything else that stands at a name we need, an edited file of ours included, is renamed.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path, PurePosixPath
+
+from rankplan.errors import InputError
+
+MANIFEST = ".rankplan-files.json"
+KEPT_SUFFIX = ".kept"
+# Scripts read these by name, so an old one must go even where the manifest was lost.
+_RESERVED = ("ranks.csv", "hosts.txt")
+
+
+def write_folder(folder: Path, files: Mapping[str, str]) -> list[Path]:
+    """Write `files`; return their paths, then those of the user's files that were renamed."""
+    for name in files:
+        if not _stays_inside(name):
+            raise ValueError(f"{name!r} is not a path inside the output folder")
+    contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
+    try:
+        kept = _replace_all(folder, contents)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the plan: {error.strerror or error}",
+            file=str(folder),
+            remedy="Earlier output is unchanged. Make room, allow writing, or choose another "
+            "folder with --out.",
+        ) from error
+    return [folder / name for name in files] + kept
+
+
+def _replace_all(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+    contents = {**contents, MANIFEST: json.dumps(digests, indent=2).encode() + b"\n"}
+    _refuse_obstacles(folder, contents)
+    earlier = _read_manifest(folder)
+    stale = [
+        name
+        for name in dict.fromkeys([*earlier, *_RESERVED])
+        if name not in contents and (folder / name).is_file()
+    ]
+    kept = []
+    with ExitStack() as unmake:
+        for parent in dict.fromkeys((folder / name).parent for name in contents):
+            _make_folder(parent, unmake)
+        staging = Path(tempfile.mkdtemp(prefix=".rankplan-new-", dir=folder))
+        with ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
+            staged = {name: staging / f"new{at}" for at, name in enumerate(contents)}
+            for name, path in staged.items():
+                _stage(path, contents[name])
+            with ExitStack() as undo:
+                for at, name in enumerate([*stale, *contents]):
+                    target = folder / name
+                    if name != MANIFEST and _is_users(target, earlier.get(name), digests.get(name)):
+                        kept.append(_keep(target, undo))
+                    _swap(target, staged.get(name), staging / f"old{at}", undo)
+                undo.pop_all()
+        unmake.pop_all()
+    for parent in {(folder / name).parent for name in stale}:
+        _quietly(parent.rmdir)  # succeeds only where nothing of the user's is left
+    return kept
+
+
+def _refuse_obstacles(folder: Path, names: Mapping[str, bytes]) -> None:
+    remedy = "Move it, or choose another folder with --out."
+    for target in (folder / name for name in names):
+        if target.is_dir():
+            raise InputError(
+                "is a folder, and a file must go here", file=str(target), remedy=remedy
+            )
+        for parent in target.parents:
+            if os.path.lexists(parent) and not parent.is_dir():
+                raise InputError("is not a folder", file=str(parent), remedy=remedy)
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def _read_manifest(folder: Path) -> dict[str, str]:
+    """A damaged manifest claims nothing, so that no file is removed on its word."""
+    try:
+        listed = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    if not isinstance(listed, dict):
+        return {}
+    return {name: digest for name, digest in listed.items() if _stays_inside(name)}
+
+
+def _make_folder(path: Path, undo: ExitStack) -> None:
+    for each in reversed([path, *path.parents]):
+        if not each.is_dir():
+            each.mkdir(exist_ok=True)
+            undo.callback(_quietly, each.rmdir)
+
+
+def _stage(path: Path, data: bytes) -> None:
+    mode = 0o777 if data.startswith(b"#!") else 0o666  # the umask narrows both
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # network file systems report a full disk no sooner
+
+
+def _is_users(path: Path, *our_digests: str | None) -> bool:
+    if not os.path.lexists(path):
+        return False
+    if not stat.S_ISREG(path.lstat().st_mode) or not os.access(path, os.R_OK):
+        return True
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() not in our_digests
+
+
+def _keep(path: Path, undo: ExitStack) -> Path:
+    names = (path.with_name(f"{path.name}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
+    free = next(name for name in names if not os.path.lexists(name))
+    path.rename(free)
+    undo.callback(free.rename, path)
+    return free
+
+
+def _swap(target: Path, new: Path | None, backup: Path, undo: ExitStack) -> None:
+    """Put `new` at `target`, or remove `target`. A reader never finds a part of a file."""
+    if target.exists():
+        try:
+            os.link(target, backup)
+        except OSError:  # a file system without hard links
+            shutil.copy2(target, backup)
+        undo.callback(_quietly, lambda: backup.replace(target))
+    else:
+        undo.callback(_quietly, target.unlink)
+    if new is None:
+        target.unlink(missing_ok=True)
+    else:
+        new.replace(target)
+
+
+def _quietly(step: Callable[[], object]) -> None:
+    with suppress(OSError):
+        step()

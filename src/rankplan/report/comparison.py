@@ -1,0 +1,94 @@
+"""Why the other layouts lost."""
+
+from rankplan.report.decision import constraint, settings
+from rankplan.report.words import count, figure
+from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
+
+AnyCandidate = ServingCandidate | TrainingCandidate
+Table = tuple[list[list[str]], list[bool]]  # rows under a header, and which columns are figures
+
+
+def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
+    """A table of the `most` candidates that teach most. A narrow one fits 80 columns."""
+    chosen = record.chosen
+    rows = [
+        {
+            "Layout": each.layout.label,
+            **_columns(each, wide),
+            "Verdict": _verdict(each, chosen, wide),
+        }
+        for each in _telling(record, most)
+    ]
+    header = list(rows[0]) if rows else ["Layout", "Verdict"]
+    figures = [name not in ("Layout", "Settings", "Verdict") for name in header]
+    return [header, *(list(row.values()) for row in rows)], figures
+
+
+def search_extent(record: PlanRecord) -> str:
+    text = f"{count(record.layouts_searched, 'layout')} searched."
+    stopped = sorted(record.rejected.items(), key=lambda item: -item[1])
+    if stopped:
+        counts = ", ".join(f"{constraint(code)} {number:,}" for code, number in stopped)
+        text += f" Stopped by: {counts}."
+    return text
+
+
+def _telling(record: PlanRecord, most: int) -> list[AnyCandidate]:
+    """The chosen one, the natural rivals, and an example of each reason, in the plan's order."""
+    candidates = record.candidates
+    chosen = record.chosen
+    first = [at for at, each in enumerate(candidates) if each is chosen]
+    if record.kind == "serve":  # a reviewer asks about each plain TP before any pipeline
+        plain = [at for at, each in enumerate(candidates) if each.pp == 1]
+        anchor = candidates[first[0] if first else 0].tp if candidates else 1
+        rivals = sorted(plain, key=lambda at: _ratio(candidates[at].tp, anchor))
+    else:
+        rivals = list(range(min(len(candidates), most - most // 4)))
+    examples: dict[str, int] = {}
+    for at, each in enumerate(candidates):
+        for reason in each.reasons:
+            examples.setdefault(reason.code, at)
+    wanted = dict.fromkeys([*first, *rivals, *examples.values(), *range(len(candidates))])
+    shown = sorted(list(wanted)[:most], key=lambda at: (at not in first, at))
+    return [candidates[at] for at in shown]
+
+
+def _ratio(one: int, other: int) -> float:
+    return max(one, other) / min(one, other)
+
+
+def _columns(each: AnyCandidate, wide: bool) -> dict[str, str]:
+    if isinstance(each, ServingCandidate):
+        reach = {"Unused GPUs": f"{each.unused_gpus:,}"} if wide else {}
+        return {
+            **reach,
+            "Weights GiB" if wide else "GiB": figure(each.weight_gib_per_gpu),
+            "Floor ms": figure(each.decode_collective_floor_ms),
+        }
+    return {
+        **({"Settings": settings(each)} if wide else {}),
+        "Peak GiB" if wide else "GiB": figure(each.memory_gib_per_gpu),
+        "Step s": figure(each.step_time_s),
+        "MFU": f"{each.mfu:.1%}",
+    }
+
+
+def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str:
+    if each is chosen:
+        return "selected" if each.passes else "to be measured"
+    if each.reasons:
+        if wide:
+            return " ".join(reason.message for reason in each.reasons)
+        return ", ".join(_fault(reason.code) for reason in each.reasons)
+    if isinstance(each, TrainingCandidate) and isinstance(chosen, TrainingCandidate):
+        slower = each.step_time_s / chosen.step_time_s - 1
+        verdict = f"{slower:.1%} slower" if slower >= 0.0005 else "no faster"
+        return verdict + ("" if each.placed or not wide else ", even on an ideal fabric")
+    if chosen and each.dp < chosen.dp:
+        return f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
+    return "passes, with no more replicas"
+
+
+def _fault(code: str) -> str:
+    short = {"collective_floor": "floor too high", "tp_crosses_nodes": "TP off NVLink"}
+    return short.get(code, code.replace("_", " "))

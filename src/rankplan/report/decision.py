@@ -1,0 +1,112 @@
+"""What was decided, in plain text that the page and the screen share."""
+
+from rankplan.report.words import count, figure, parameter_count
+from rankplan.spec.layout import AXES
+from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
+
+_CONSTRAINTS = {
+    "does_not_fit": "fit",
+    "collective_floor": "collective floor",
+    "too_few_replicas": "failure isolation (min_replicas)",
+    "tp_crosses_nodes": "TP leaves its NVLink domain",
+    "pipeline_unmeasured": "pipeline not measured",
+    "context_parallel_unneeded": "CP not needed",
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+}
+
+
+def constraint(code: str) -> str:
+    """A reason code in words."""
+    return _CONSTRAINTS.get(code, code.replace("_", " "))
+
+
+def headline(record: PlanRecord) -> str:
+    if record.selected:
+        return f"Selected: {record.selected.label}"
+    if record.to_measure:
+        return f"Nothing passes yet. To be measured: {record.to_measure.label}"
+    return "Nothing passes"
+
+
+def binding(record: PlanRecord) -> str:
+    """Empty when a layout is selected."""
+    names = [constraint(code) for code in record.binding_constraints]
+    return f"Binding constraint{'s' * (len(names) > 1)}: {'; '.join(names)}." if names else ""
+
+
+def subject(record: PlanRecord) -> str:
+    """What runs where."""
+    given = record.assumptions
+    verb, runner = (
+        ("Serving", given.engine) if record.kind == "serve" else ("Training", given.framework)
+    )
+    size = f"{parameter_count(given.parameters)} parameters, {given.precision}"
+    return f"{verb} {given.model} ({size}) with {runner} on {given.topology}."
+
+
+def settings(candidate: TrainingCandidate) -> str:
+    parts = [
+        f"ZeRO {candidate.zero}",
+        f"micro-batch {candidate.micro_batch}",
+        "no recompute" if candidate.recompute == "none" else f"{candidate.recompute} recompute",
+    ]
+    if candidate.virtual_stages > 1:
+        parts.append(f"{candidate.virtual_stages} virtual stages")
+    if candidate.sequence_parallel:
+        parts.append("sequence parallel")
+    return ", ".join(parts)
+
+
+def usage(record: PlanRecord) -> str:
+    """The chosen layout's GPUs and, for training, its settings. Empty when there is none."""
+    if (chosen := record.chosen) is None:
+        return ""
+    text = count(chosen.layout.gpus, "GPU")
+    if record.placement.hosts:
+        text += f" on {count(len(record.placement.hosts), 'node')}"
+    if chosen.unused_gpus:
+        text += f", {chosen.unused_gpus:,} unused"
+    if isinstance(chosen, TrainingCandidate):
+        return f"{text}; {settings(chosen)}"
+    return f"{text}; {count(chosen.replicas, 'replica')}"
+
+
+def estimates(record: PlanRecord) -> list[tuple[str, str]]:
+    """The chosen layout's figures, as (name, value with its unit)."""
+    chosen, gpu_gib = record.chosen, record.assumptions.gpu_gib
+    if isinstance(chosen, TrainingCandidate):
+        return [
+            ("step time", f"{figure(chosen.step_time_s)} s"),
+            ("MFU", f"{chosen.mfu:.1%}"),
+            ("throughput", f"{chosen.tokens_per_s:,.0f} tokens/s"),
+            ("peak memory", f"{figure(chosen.memory_gib_per_gpu)} of {figure(gpu_gib)} GiB a GPU"),
+        ]
+    return _serving_estimates(chosen, gpu_gib) if chosen else []
+
+
+def _serving_estimates(chosen: ServingCandidate, gpu_gib: float) -> list[tuple[str, str]]:
+    usable = figure(gpu_gib - chosen.reserve_gib)
+    known = [
+        ("weights", chosen.weight_gib_per_gpu, f"{{:.2f}} of {usable} usable GiB a GPU"),
+        ("decode collective floor", chosen.decode_collective_floor_ms, "{:,.2f} ms"),
+        ("KV cache", chosen.kv_cache_tokens, "up to {:,} tokens a replica"),
+        ("TTFT", chosen.ttft_ms, "{:,.0f} ms"),
+        ("TPOT", chosen.tpot_ms, "{:,.1f} ms"),
+        ("output", chosen.output_tokens_per_s, "{:,.0f} tokens/s"),
+        ("pipeline utilization", chosen.pipeline_utilization, "{:.1%}"),
+        ("pipeline bubble", chosen.pipeline_bubble, "{:.1%}"),
+        ("CP all-to-alls", chosen.context_all_to_all_ms, "{:,.2f} ms"),
+    ]
+    return [(name, form.format(value)) for name, value, form in known if value is not None]
+
+
+def shares(parts: dict[str, float]) -> list[tuple[str, float, float]]:
+    """A breakdown as (name, amount, share of the whole), largest first, without empty parts."""
+    total = sum(parts.values())
+    ordered = sorted(parts.items(), key=lambda part: -part[1])
+    return [(_part_name(key), amount, amount / total) for key, amount in ordered if amount > 0]
+
+
+def _part_name(key: str) -> str:
+    return " ".join(word.upper() if word in AXES else word for word in key.split("_"))

@@ -1,0 +1,128 @@
+"""Switches, nodes, groups and failure domains as a tree that folds to fit a number of lines."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankplan.report.words import aligned, clip, count, hostlist, printable, ranges
+from rankplan.spec.layout import AXES, Axis
+from rankplan.spec.placement import Ints, Placement
+from rankplan.spec.plan import Outcome
+
+Row = tuple[str, str, str]  # where, which GPUs, which groups
+
+_NAME_WIDTH = 30
+_MOST_SIBLINGS = 8  # more switches than this teach less than the inside of the first two
+
+
+def diagram(outcome: Outcome, placement: Placement, most_lines: int) -> list[str]:
+    rows = _Tree(outcome, placement).rows(list(range(len(placement.hosts))), 0, most_lines)
+    return ["  ".join(row).rstrip() for row in aligned(rows)]
+
+
+def failure_domains(outcome: Outcome, placement: Placement) -> str:
+    if outcome.record.kind == "train":
+        return "The job is one failure domain: it stops when any of its GPUs does."
+    layout = placement.layout
+    size = count(layout.replica_gpus, "GPU")
+    if layout.dp == 1:
+        return f"The one replica, of {size}, is the only failure domain."
+    return f"Each of the {layout.dp:,} replicas, of {size}, is one failure domain."
+
+
+class _Tree:
+    """Hosts are positions in the placement's order of hosts."""
+
+    def __init__(self, outcome: Outcome, placement: Placement) -> None:
+        nodes = outcome.job.hardware.cluster.nodes
+        self.nodes = [nodes[host] for host in placement.hosts.tolist()]
+        self.placement = placement
+        self.serving = outcome.record.kind == "serve"
+        self.coordinates = {axis: placement.coordinate(axis) for axis in AXES}
+
+    def rows(self, hosts: list[int], depth: int, budget: int) -> list[Row]:
+        """What hangs under one switch, `depth` tiers from the top, in at most `budget` rows."""
+        switches: dict[str | None, list[int]] = {}
+        for host in hosts:
+            path = self.nodes[host].switches
+            switches.setdefault(path[-1 - depth] if depth < len(path) else None, []).append(host)
+        if list(switches) == [None]:
+            return _hung([[row] for row in self._node_rows(hosts, budget)], depth)
+        shown = list(switches.items())
+        folded: list[list[Row]] = []
+        if len(shown) > min(budget, _MOST_SIBLINGS):
+            shown, rest = shown[: min(2, budget - 1)], shown[min(2, budget - 1) :]
+            name = f"… {len(rest):,} {'more ' if shown else ''}switches"
+            folded = [[self._row(name, [host for _, under in rest for host in under])]]
+        spare = (budget - len(folded)) // max(len(shown), 1) - 1
+        branches = [self._branch(switch, under, depth, spare) for switch, under in shown]
+        return _hung(branches + folded, depth)
+
+    def _branch(self, switch: str | None, hosts: list[int], depth: int, spare: int) -> list[Row]:
+        name = clip(printable(switch or "(switch unknown)"), _NAME_WIDTH)
+        below = self.rows(hosts, depth + 1, spare) if spare > 0 else []
+        # A lone row below would only be repeated.
+        return [(name, "", "") if len(below) == 1 else self._row(name, hosts), *below]
+
+    def _node_rows(self, hosts: list[int], budget: int) -> list[Row]:
+        bundles = [[host] for host in hosts]
+        if len(bundles) > budget and not self.serving:
+            bundles = self._by_stage(hosts)
+        if len(bundles) > budget:
+            shown = min(budget - 1, 3)
+            bundles[shown:] = [[host for bundle in bundles[shown:] for host in bundle]]
+        return [
+            self._row(printable(hostlist([self.nodes[h].name for h in each], _NAME_WIDTH)), each)
+            for each in bundles
+        ]
+
+    def _by_stage(self, hosts: list[int]) -> list[list[int]]:
+        ranks = self._ranks(hosts)
+        _, first = np.unique(self.placement.host_of_rank[ranks], return_index=True)
+        stages: dict[int, list[int]] = {}
+        for host, stage in zip(hosts, self.coordinates["pp"][ranks[first]].tolist(), strict=True):
+            stages.setdefault(stage, []).append(host)
+        return list(stages.values())
+
+    def _ranks(self, hosts: Sequence[int]) -> Ints:
+        member = np.zeros(len(self.nodes), dtype=bool)
+        member[hosts] = True
+        return np.flatnonzero(member[self.placement.host_of_rank])
+
+    def _row(self, name: str, hosts: list[int]) -> Row:
+        ranks = self._ranks(hosts)
+        if len(hosts) == 1:
+            return name, self._tensor_groups(ranks), self._groups(ranks)
+        return name, f"{len(hosts):,} nodes, {len(ranks):,} GPUs", self._groups(ranks)
+
+    def _tensor_groups(self, ranks: Ints) -> str:
+        """One node's GPUs, with a pair of brackets for each TP group."""
+        layout, gpus = self.placement.layout, self.placement.gpu_of_rank[ranks]
+        firsts = ranks - self.coordinates["tp"][ranks] * layout.stride("tp", self.placement.order)
+        groups = [f"[{ranges(gpus[firsts == first].tolist())}]" for first in np.unique(firsts)]
+        if len(groups) > 8:
+            groups[2:-1] = ["…"]
+        return "GPUs " + "".join(groups)
+
+    def _groups(self, ranks: Ints) -> str:
+        """The coordinates of these ranks, on every axis where that says something."""
+        parts = []
+        axes: tuple[Axis, ...] = ("dp", "pp", "cp", "tp")
+        for axis in axes:
+            degree = self.placement.layout.degree(axis)
+            held = np.flatnonzero(np.bincount(self.coordinates[axis][ranks])).tolist()
+            if axis == "dp" and self.serving:
+                parts.append(f"{'replica' if len(held) == 1 else 'replicas'} {ranges(held)}")
+            elif len(held) < degree or (degree > 1 and axis != "tp"):
+                parts.append(f"{axis.upper()} {ranges(held)}")
+        return ", ".join(parts)
+
+
+def _hung(branches: list[list[Row]], depth: int) -> list[Row]:
+    """Branches with the lines that join them to their switch. The top tier hangs on nothing."""
+    rows = []
+    for at, branch in enumerate(branches, start=1):
+        first, below = ("└─ ", "   ") if at == len(branches) else ("├─ ", "│  ")
+        for line, (name, gpus, groups) in enumerate(branch):
+            rows.append((((below if line else first) if depth else "") + name, gpus, groups))
+    return rows

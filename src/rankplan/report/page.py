@@ -1,0 +1,158 @@
+"""placement-decision.md: the plan as a page for a design review."""
+
+from collections.abc import Iterator, Sequence
+
+from rankplan.report import assumed, decision
+from rankplan.report.comparison import comparison, search_extent
+from rankplan.report.diagram import diagram, failure_domains
+from rankplan.report.markdown import bullets, escape, preformatted, table
+from rankplan.report.violations import violation_counts, violation_rows
+from rankplan.report.words import count, figure, sentence
+from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
+
+_JSON = "`parallelism-plan.json`"
+_CANDIDATE_ROWS = 8
+_VIOLATION_ROWS = 6
+_DIAGRAM_LINES = 22
+_WARNINGS = 6
+
+Blocks = Iterator[str]
+
+
+def decision_page(outcome: Outcome) -> str:
+    record = outcome.record
+    sections = (
+        _decision(record),
+        _violations(outcome),
+        _caveats(record),
+        _others(record),
+        _questions(record),
+        _breakdowns(record),
+        _placement(outcome),
+        _assumptions(record),
+    )
+    return "\n\n".join(block for section in sections for block in section) + "\n"
+
+
+def _decision(record: PlanRecord) -> Blocks:
+    yield f"# {escape(decision.headline(record))}"
+    yield escape(decision.subject(record))
+    if binding := decision.binding(record):
+        yield f"**{escape(binding)}**"
+    yield escape(record.rationale)
+    if figures := decision.estimates(record):
+        yield bullets(
+            [
+                f"Uses {decision.usage(record)}.",
+                f"Estimated: {'; '.join(f'{name} {value}' for name, value in figures)}.",
+            ]
+        )
+    if record.selected is None:
+        yield "## Remedies"
+        if record.remedies:
+            yield "Each was planned again, and passes on its own."
+            yield bullets(remedy.message for remedy in record.remedies)
+        else:
+            yield "No single change that was tried makes a layout pass."
+
+
+def _violations(outcome: Outcome) -> Blocks:
+    if counts := violation_counts(outcome.record):
+        rows, left_out = violation_rows(outcome, _VIOLATION_ROWS, width=60)
+        yield "## Boundary violations"
+        yield f"**{escape(' '.join(counts))}**"
+        yield table([["Groups", "Nodes", "Leaves"], *rows])
+        if left_out:
+            yield f"And {left_out:,} more: `placement.violations` in {_JSON} names every group."
+
+
+def _caveats(record: PlanRecord) -> Blocks:
+    if record.unjudged:
+        yield "## Unjudged criteria"
+        yield "These fail no layout, and no layout is known to meet them."
+        yield bullets(reason.message for reason in record.unjudged)
+    if record.warnings:
+        yield "## Warnings"
+        yield bullets(record.warnings[:_WARNINGS])
+        if (left_out := len(record.warnings) - _WARNINGS) > 0:
+            yield f"And {left_out:,} more, under `warnings` in {_JSON}."
+
+
+def _others(record: PlanRecord) -> Blocks:
+    rows, figures = comparison(record, _CANDIDATE_ROWS, wide=True)
+    yield "## Why the others lost" if record.chosen else "## Why each layout fails"
+    yield table(rows, figures)
+    extent = f"Figures are estimates, and memory is per GPU. {escape(search_extent(record))}"
+    if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
+        extent += f" {_JSON} has {count(left_out, 'more candidate')}."
+    yield extent
+
+
+def _questions(record: PlanRecord) -> Blocks:
+    if record.questions:
+        yield "## Five questions"
+        yield "\n".join(
+            f"{number}. **{escape(each.question)}** {escape(each.answer)}"
+            for number, each in enumerate(record.questions, start=1)
+        )
+
+
+def _breakdowns(record: PlanRecord) -> Blocks:
+    """Of the chosen layout or, to show where the memory goes, of the nearest miss."""
+    shown = record.chosen or next(iter(record.candidates), None)
+    if not isinstance(shown, TrainingCandidate):
+        return
+    yield "## Estimated memory and time"
+    lead = shown.layout.label if record.chosen else f"The nearest miss, {shown.layout.label},"
+    text = f"{lead} reaches an estimated MFU of {shown.mfu:.1%}."
+    if shown.pp > 1:
+        fewest, most = min(shown.stage_layers), max(shown.stage_layers)
+        text += f" Each stage holds {f'{fewest} to ' * (fewest < most)}{count(most, 'layer')}."
+    yield escape(text)
+    memory, time = _parts(shown.memory_breakdown_gib), _parts(shown.time_breakdown_s)
+    height = max(len(memory), len(time))
+    left, right = (side + [["", "", ""]] * (height - len(side)) for side in (memory, time))
+    rows = [
+        ["Memory, worst rank", "GiB", "Share", "Time, one step", "s", "Share"],
+        *(one + other for one, other in zip(left, right, strict=True)),
+        ["total", figure(shown.memory_gib_per_gpu), "", "total", figure(shown.step_time_s), ""],
+    ]
+    yield table(rows, [False, True, True] * 2)
+
+
+def _parts(breakdown: dict[str, float]) -> list[list[str]]:
+    return [
+        [name, figure(amount), f"{share:.0%}"] for name, amount, share in decision.shares(breakdown)
+    ]
+
+
+def _placement(outcome: Outcome) -> Blocks:
+    if (placement := outcome.placement) is None:
+        return
+    yield "## Placement and failure domains"
+    yield preformatted(diagram(outcome, placement, _DIAGRAM_LINES))
+    order = ", ".join(axis.upper() for axis in placement.order)
+    yield (
+        f"{escape(failure_domains(outcome, placement))} After `GPUs`, a pair of brackets is one "
+        f"TP group. Ranks count through {order}, fastest first; `ranks.csv` has each rank's GPU, "
+        "cores and NIC, and `hosts.txt` the order of the nodes."
+    )
+    if notes := outcome.record.placement.notes:
+        yield bullets(notes)
+
+
+def _assumptions(record: PlanRecord) -> Blocks:
+    given = record.assumptions
+    yield "## Assumptions"
+    yield bullets(assumed.inputs(given))
+    rows: list[Sequence[str]] = [["Item", "Value", "Source", "Basis"]]
+    rows += [
+        [f"{name} link", assumed.link_figures(link), link.source, link.basis]
+        for name, link in given.links.items()
+    ]
+    rows += [[each.key, each.value, "default", each.why] for each in given.defaults]
+    yield table(rows)
+    yield "## Still to be measured"
+    yield bullets(
+        sentence(f"{what.capitalize()}: {how}") for what, how in assumed.unmeasured(record)
+    )

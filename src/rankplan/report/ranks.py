@@ -1,0 +1,65 @@
+"""ranks.csv and hosts.txt."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankplan.spec.layout import AXES
+from rankplan.spec.placement import Binding, Placement
+
+Strings = NDArray[np.object_]
+
+_HEADER = "rank,node,gpu,tp,cp,pp,dp,numa,cpus,nic\n"
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def hosts_txt(names: Sequence[str]) -> str:
+    return "\n".join(names) + "\n"
+
+
+def ranks_csv(
+    placement: Placement, names: Sequence[str], bindings: Sequence[tuple[Binding, ...]]
+) -> str:
+    """Each distinct cell is formatted once, and NumPy deals the strings out to the ranks."""
+    layout = placement.layout
+    columns = [
+        _strings(map(str, range(layout.gpus))),
+        _strings(f",{cell}," for cell in _cells(names))[placement.host_of_rank],
+        _numbers(int(placement.gpu_of_rank.max()) + 1)[placement.gpu_of_rank],
+        *(_numbers(layout.degree(axis))[placement.coordinate(axis)] for axis in AXES),
+        _binding_column(placement, bindings or [()] * len(names)),
+    ]
+    pieces: list[str] = [""] * (layout.gpus * len(columns))
+    for at, column in enumerate(columns):
+        pieces[at :: len(columns)] = column.tolist()
+    return _HEADER + "".join(pieces)
+
+
+def _binding_column(placement: Placement, bindings: Sequence[tuple[Binding, ...]]) -> Strings:
+    """The last three cells of each row. Hosts that are alike share a row of the lookup table."""
+    kinds: dict[tuple[Binding, ...], int] = {}
+    kind_of_host = np.array([kinds.setdefault(host, len(kinds)) for host in bindings])
+    table = np.full((len(kinds), int(placement.gpu_of_rank.max()) + 1), ",,\n", dtype=object)
+    for host, kind in kinds.items():
+        for each in host:
+            numa = "" if each.numa is None else str(each.numa)
+            table[kind, each.gpu] = ",".join(_cells([numa, each.cpus or "", each.nic or ""])) + "\n"
+    column: Strings = table[kind_of_host[placement.host_of_rank], placement.gpu_of_rank]
+    return column
+
+
+def _strings(texts: Iterable[str]) -> Strings:
+    return np.array(list(texts), dtype=object)
+
+
+def _numbers(count: int) -> Strings:
+    return _strings(f"{number}," for number in range(count))
+
+
+def _cells(texts: Iterable[str]) -> list[str]:
+    needs_quotes = re.compile(r'[",\r\n]').search
+    # A spreadsheet runs a cell that starts like a formula, quoted or not; an apostrophe stops it.
+    inert = [f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text for text in texts]
+    return ['"' + text.replace('"', '""') + '"' if needs_quotes(text) else text for text in inert]

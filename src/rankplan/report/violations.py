@@ -1,0 +1,49 @@
+"""Groups beyond their boundary, folded so that thousands of them read as a few lines."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rankplan.report.words import hostlist, listed, ranges
+from rankplan.spec.plan import Outcome, PlanRecord, Violation
+
+_BOUNDARIES = {"nvlink_domain": "NVLink domain", "leaf": "leaf"}
+
+
+def violation_counts(record: PlanRecord) -> list[str]:
+    """A sentence for each axis that has any."""
+    layout = record.selected or record.to_measure
+    broken = Counter((each.axis, each.boundary) for each in record.placement.violations)
+    return [
+        f"{number:,}"
+        + (f" of {layout.gpus // layout.degree(axis):,}" if layout else "")
+        + f" {axis.upper()} groups {'reaches' if number == 1 else 'reach'} beyond one "
+        + f"{_BOUNDARIES[boundary]}."
+        for (axis, boundary), number in broken.items()
+    ]
+
+
+def violation_rows(outcome: Outcome, most: int, width: int) -> tuple[list[list[str]], int]:
+    """A row for each set of nodes (groups, nodes, leaves), and how many groups are left out."""
+    folded: dict[tuple[str, tuple[str, ...]], list[Violation]] = {}
+    for each in outcome.record.placement.violations:
+        folded.setdefault((each.axis, each.nodes), []).append(each)
+    bundles = list(folded.values())
+    if not bundles:
+        return [], 0
+    leaf_of = {node.name: node.switches[:1] for node in outcome.job.hardware.cluster.nodes}
+    rows = []
+    for bundle in bundles[:most]:
+        nodes = bundle[0].nodes
+        leaves = dict.fromkeys((*leaf_of[node], "unknown")[0] for node in nodes)
+        rows.append([_groups(bundle), hostlist(nodes, width), listed(list(leaves), 4)])
+    return rows, sum(map(len, bundles[most:]))
+
+
+def _groups(bundle: Sequence[Violation]) -> str:
+    first = bundle[0]
+    where = ", ".join(
+        f"{axis.upper()} {ranges(each.group[axis] for each in bundle)}"
+        for axis in first.group
+        if axis == "dp" or any(each.group[axis] for each in bundle)
+    )
+    return f"{len(bundle):,} {first.axis.upper()}" + (f" at {where}" if where else "")
