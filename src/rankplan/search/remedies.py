@@ -15,7 +15,7 @@ from rankplan.spec.value import Value
 
 Select = Callable[[Job], Layout | None]  # plans a job, and gives the layout that passes
 
-MOST_NODES_ADDED = 4096
+MOST_NODES_ADDED = 1024
 
 
 class Change(Value, frozen=True):
@@ -89,7 +89,7 @@ def more_gpus(job: Job, passes: Callable[[Change], bool]) -> Iterator[Change]:
     """Double the nodes until the job passes, then bisect. The result is planned again."""
     per_node = job.hardware.gpus_per_node
     start = (job.workload.gpus or job.hardware.free_gpus) // per_node
-    if job.pins.dp is not None and job.pins.tp is not None and job.pins.pp is not None:
+    if job.pins.tp and job.pins.pp and job.pins.dp:
         return
     fails, step = start, 1
     while not passes(with_gpus(job, (start + step) * per_node)):

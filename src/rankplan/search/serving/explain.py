@@ -24,12 +24,17 @@ def _codes(candidate: ServingCandidate) -> tuple[str, ...]:
 def _unpipelined(candidates: Candidates) -> Candidates:
     """The layouts with the fewest stages, by TP: those that a review compares."""
     fewest = min(each.pp for each in candidates)
-    started = [c for c in candidates if c.pp == fewest and "will_not_start" not in _codes(c)]
-    return sorted(started or [c for c in candidates if c.pp == fewest], key=lambda each: each.tp)
+    shallow = [each for each in candidates if each.pp == fewest]
+    allowed = [c for c in shallow if not {"will_not_start", "tp_crosses_nodes"} & set(_codes(c))]
+    return sorted(allowed or shallow, key=lambda each: each.tp)
 
 
 def _smallest_fit(candidates: Candidates) -> ServingCandidate | None:
     return next((each for each in _unpipelined(candidates) if each.fits), None)
+
+
+def _best_pipeline(candidates: Candidates) -> ServingCandidate | None:
+    return next((each for each in candidates if each.fits and each.pp > 1), None)
 
 
 def binding_constraints(candidates: Candidates) -> tuple[str, ...]:
@@ -38,7 +43,7 @@ def binding_constraints(candidates: Candidates) -> tuple[str, ...]:
         return ()
     smallest = _smallest_fit(candidates)
     if smallest is None:
-        pipeline = next((each for each in candidates if each.fits), None)
+        pipeline = _best_pipeline(candidates)
         return ("does_not_fit", *(_codes(pipeline) if pipeline else ()))
     forced = smallest is not _unpipelined(candidates)[0]
     return ("does_not_fit",) * forced + _codes(smallest)
@@ -78,7 +83,7 @@ def five_questions(job: Job, candidates: Candidates) -> tuple[Answer, ...]:
         first = f"{verdict}: TP {next_smaller.tp} needs {weights(next_smaller)}."
     else:
         first = "There is none: no smaller TP is a candidate."
-    shown = smallest or next((each for each in candidates if each.fits), None)
+    shown = smallest or _best_pipeline(candidates)
     if shown is None:
         second, third, fourth = "None fits.", "None.", "There is no such layout."
     else:

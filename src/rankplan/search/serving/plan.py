@@ -50,12 +50,15 @@ def _placement_record(job: Job, site: Site, placement: Placement | None) -> Plac
     if placement is None:
         return record
     hosts, cluster = placement.hosts.tolist(), job.hardware.cluster
+    spans_nodes = (
+        placement.host_of_rank[0] != placement.host_of_rank[placement.layout.replica_gpus - 1]
+    )
     return replace(
         record,
         hosts=tuple(cluster.nodes[node].name for node in hosts),
         violations=violations(placement, site.fabric),
         failure_domains=failures.replicas(placement, cluster),
-        notes=position_notes(site, hosts),
+        notes=position_notes(site, hosts) if spans_nodes or site.fabric.known.any() else (),
     )
 
 

@@ -91,6 +91,9 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
             measure = to_measure(replan(change.job))
             yield _pipelined(change, measure) if measure else change
 
+    # More nodes give more replicas and deeper pipelines, and never a lower floor.
+    short_of_gpus = any(_failing_only(found, "too_few_replicas")) or not any(c.fits for c in found)
+
     def ladders(*, pipelines: bool) -> list[Ladder]:
         def passes(change: Change) -> bool:
             planned = replan(change.job)
@@ -100,7 +103,7 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
             _precisions(job, serving),
             _reserves(job, found),
             remedies.larger_gpus(job, _memory_needs_gib(serving, found)),
-            remedies.more_gpus(job, passes),
+            remedies.more_gpus(job, passes) if short_of_gpus else (),
             _floors(job, serving, found),
             _replica_counts(job, serving, found),
             remedies.without_pins(job),

@@ -1,11 +1,12 @@
 """The ways out for a training job that nothing passes."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
-from rankplan.cost.training.case import case_of
+from rankplan.cost.training.case import Case, case_of
 from rankplan.cost.training.memory import gpu_gib_needed
 from rankplan.search import remedies
 from rankplan.search.common import Site, gpu_budget, site_of
@@ -51,12 +52,18 @@ def _doubled_gpus(job: Job) -> Iterator[Change]:
 
 
 def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> tuple[Remedy, ...]:
-    def select(changed: Job) -> Layout | None:
+    def rescreen(changed: Job) -> tuple[Case, Site, Screened]:
         assert isinstance(changed.workload, Training)
         case = case_of(changed, changed.workload)
         same = changed.hardware.free is job.hardware.free
         changed_site = site if same else site_of(changed.hardware)
-        screened = screen(changed, case, changed_site)
+        return case, changed_site, screen(changed, case, changed_site)
+
+    def passes(change: Change) -> bool:
+        return bool(rescreen(change.job)[2].passes.any())
+
+    def select(changed: Job) -> Layout | None:
+        case, changed_site, screened = rescreen(changed)
         if not screened.passes.any():
             return None
         placed = [t for t in time_degree_sets(changed, case, changed_site, screened) if t.placed]
@@ -69,7 +76,8 @@ def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> t
             remedies.larger_gpus(job, [gpu_gib_needed(case_of(job, training), least_gib)])
         )
         ladders.append(_shorter_sequences(job, training))
-        ladders.append(_doubled_gpus(job) if job.pins.dp is None else ())
+        if job.pins.dp is None:
+            ladders.append(itertools.chain(remedies.more_gpus(job, passes), _doubled_gpus(job)))
     if not found.starts.all():
         ladders.append(_even_batches(job, training, found))
     if found.tp_strays.any():

@@ -1,0 +1,78 @@
+"""Job mappings that tests start from."""
+
+import csv
+import io
+
+import rankplan
+from rankplan.api import plan_outcome
+from rankplan.report import plan_files
+
+SMALL_MODEL = {
+    "layers": 24,
+    "hidden_size": 2048,
+    "heads": 32,
+    "kv_heads": 32,
+    "ffn_size": 8192,
+    "vocab_size": 32000,
+    "gated_mlp": True,
+    "tied_embeddings": False,
+}
+
+
+def merged(job, changes):
+    """`changes` over `job`, section by section."""
+    both = {
+        key: job[key] | changes[key]
+        for key in job.keys() & changes.keys()
+        if _maps(job, changes, key)
+    }
+    return job | changes | both
+
+
+def _maps(job, changes, key):
+    return isinstance(job[key], dict) and isinstance(changes[key], dict)
+
+
+def planned(job, **changes):
+    return rankplan.plan(merged(job, changes)).to_dict()
+
+
+def degrees(layout):
+    return layout["tp"], layout["pp"], layout["dp"]
+
+
+def codes(candidate):
+    return {reason["code"] for reason in candidate["reasons"]}
+
+
+def with_change(job, change):
+    """The job with a remedy's dotted keys applied."""
+    for dotted, value in change.items():
+        job = _set(job, dotted.split("."), value)
+    return job
+
+
+def _set(section, path, value):
+    rest = {key: each for key, each in section.items() if key != path[0]}
+    if len(path) > 1:
+        return rest | {path[0]: _set(section.get(path[0], {}), path[1:], value)}
+    return rest if value == "unset" else rest | {path[0]: value}
+
+
+def plan_and_ranks(job):
+    """The plan, and ranks.csv's rows."""
+    outcome = plan_outcome(job)
+    rows = csv.DictReader(io.StringIO(plan_files(outcome)["ranks.csv"]))
+    return rankplan.Plan(outcome).to_dict(), list(rows)
+
+
+def write_fabric(folder, leaves, spines=None):
+    """A topology.conf for {leaf: nodes}, under {spine: leaves} or one root."""
+    lines = [f"SwitchName={leaf} Nodes={','.join(nodes)}" for leaf, nodes in leaves.items()]
+    lines += [
+        f"SwitchName={name} Switches={','.join(below)}" for name, below in (spines or {}).items()
+    ]
+    lines.append(f"SwitchName=root Switches={','.join(spines or leaves)}")
+    path = folder / "topology.conf"
+    path.write_text("\n".join(lines) + "\n")
+    return str(path)
