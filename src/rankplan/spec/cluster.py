@@ -45,6 +45,13 @@ class Cluster(Value, frozen=True, kw_only=True):
     format_version: int = CLUSTER_FORMAT_VERSION
     nodes: tuple[Node, ...] = ()
     node_types: tuple[NodeType, ...] = ()
+    # Known only where a file lists the links.
+    network_gbps_per_node: float | None = None
+    oversubscription: tuple[float, ...] = ()  # per switch tier, leaf first
+    rails: int | None = None  # on a rail-optimised fabric, the switches that make one leaf group
+    # The Kubernetes labels that `switches` came from, nearest first, and that of `nvlink_domain`.
+    switch_labels: tuple[str, ...] = ()
+    nvlink_domain_label: str | None = None
     warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def parse_cluster(text: str, source: Source) -> Cluster:
 
 
 def _read_file(path: Path) -> Cluster:
-    return parse_cluster(read_text(path, MAX_FILE_BYTES), Source(str(path), _read_included))
+    return parse_cluster(read_text(path, MAX_FILE_BYTES), Source(str(path), include=_read_included))
 
 
 def _read_included(name: str, beside: str) -> tuple[str, str]:
