@@ -57,13 +57,14 @@ def plan(job: str | None, out: str, as_json: bool, **flags: Any) -> None:
     from rankplan import api, report
 
     outcome = api.plan_outcome({} if job is None else job, overrides)
-    paths = api.write_outcome(outcome, Path(out))
-    written = list(_files_written(Path(out), paths))
+    paths = _announce_kept(api.write_outcome(outcome, Path(out)))
     if as_json:
         output.show_json(report.plan_json(outcome.record))
     else:
         lines = report.summary(outcome, output.columns())
-        output.show([*((line.text, line.tone) for line in lines), *written])
+        output.show(
+            [*((line.text, line.tone) for line in lines), *_files_written(Path(out), paths)]
+        )
     if outcome.record.selected is None:
         raise click.exceptions.Exit(NOTHING_PASSES)
 
@@ -101,22 +102,28 @@ def _pins(text: str) -> dict[str, object]:
 def _require_whole_job(overrides: dict[str, Any]) -> None:
     missing = [f"--{key}" for key in ("model", "cluster") if key not in overrides]
     if not overrides.keys() & {"serve", "train"}:
-        missing.append("--serve or --train")
+        missing.append("one of --serve and --train")
     if missing:
         raise InputError(
-            f"with no job file, the command needs {' and '.join(missing)}",
+            f"with no job file, the command also needs {', '.join(missing)}",
             remedy=f"Name a job file, or give all three, as in: {_EXAMPLE}",
         )
 
 
-def _files_written(folder: Path, paths: Sequence[Path]) -> Iterator[tuple[str, str]]:
+def _announce_kept(paths: Sequence[Path]) -> list[Path]:
+    """Say where the user's own files went, and return the plan's."""
     from rankplan.folder import KEPT_SUFFIX
+
+    for path in paths:
+        if path.suffix == KEPT_SUFFIX:
+            output.complain(f"Note: a file of yours was in the plan's way, and is now {path}.")
+    return [path for path in paths if path.suffix != KEPT_SUFFIX]
+
+
+def _files_written(folder: Path, paths: Sequence[Path]) -> Iterator[tuple[str, str]]:
     from rankplan.report.words import printable
 
-    kept = [path for path in paths if path.suffix == KEPT_SUFFIX]
-    for path in kept:
-        output.complain(f"A file that rankplan had not written, or was edited, is now {path}.")
-    names = [path.relative_to(folder).as_posix() for path in paths if path not in kept]
+    names = [path.relative_to(folder).as_posix() for path in paths]
     if len(launch := [name for name in names if name.startswith("launch/")]) > 3:
         names = [name for name in names if name not in launch] + [
             f"launch/ ({len(launch):,} files)"

@@ -1,22 +1,36 @@
 """What the figures rest on, and what is still to be measured."""
 
 from rankplan.report.words import figure, listed
-from rankplan.spec.hardware import Link
 from rankplan.spec.plan import Assumptions, PlanRecord
+from rankplan.units import BITS_PER_BYTE
 
 _NOT_STATED = "not stated"
+_LINK_KEYS = ("intra_node", "inter_node")  # those that a job can set
 
 
-def link_figures(link: Link) -> str:
-    return f"{link.bandwidth_gb_s:.4g} GB/s, {link.latency_us:.3g} µs"
+def figures(given: Assumptions) -> list[tuple[str, str, str, str]]:
+    """Links and defaults as (key, value, source, basis). A default link is listed once."""
+    links = {
+        f"cluster.links.{name}" if name in _LINK_KEYS else name: link
+        for name, link in given.links.items()
+    }
+    rows: list[tuple[str, str, str, str]] = [
+        (key, f"{link.bandwidth_gb_s:.4g} GB/s, {link.latency_us:g} µs", link.source, link.basis)
+        for key, link in links.items()
+    ]
+    defaults = (each for each in given.defaults if each.key not in links)
+    return rows + [(each.key, each.value, "default", each.why) for each in defaults]
 
 
 def inputs(given: Assumptions) -> list[str]:
     """The job as the planner understood it."""
-    sizes = [f"{given.parameters:,} parameters of {given.bytes_per_parameter:g} B"]
+    sizes = [
+        f"{given.parameters:,} parameters",
+        f"{BITS_PER_BYTE * given.bytes_per_parameter:g} bits each",
+    ]
     sizes += [f"{given.layers} layers"] if given.layers else []
     sizes += [f"hidden size {given.hidden_size:,}"] if given.hidden_size else []
-    hardware = f"GPU: {given.gpu}, {figure(given.gpu_gib)} GiB"
+    hardware = f"Hardware: {given.gpu}; memory {figure(given.gpu_gib)} GiB"
     if given.runtime_and_kv_reserve_gib is not None:
         hardware += f", of which {figure(given.runtime_and_kv_reserve_gib)} GiB are reserved"
     if given.oversubscription:
@@ -50,7 +64,7 @@ def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
     links = record.assumptions.links
     found = []
     if assumed := [name for name, link in links.items() if link.source != "measured"]:
-        how = f"{', '.join(assumed)}, with nccl-tests on these nodes"
+        how = f"assumed for {', '.join(assumed)}; nccl-tests on these nodes gives the real ones"
         found.append(("link speeds", how))
     if record.to_measure:
         found.append(("the pipeline", "its floor leaves out stage transfers and the bubble"))

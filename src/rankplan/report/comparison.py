@@ -1,6 +1,6 @@
 """Why the other layouts lost."""
 
-from rankplan.report.decision import constraint, settings
+from rankplan.report.decision import settings
 from rankplan.report.words import count, figure
 from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
 
@@ -28,8 +28,8 @@ def search_extent(record: PlanRecord) -> str:
     text = f"{count(record.layouts_searched, 'layout')} searched."
     stopped = sorted(record.rejected.items(), key=lambda item: -item[1])
     if stopped:
-        counts = ", ".join(f"{constraint(code)} {number:,}" for code, number in stopped)
-        text += f" Stopped by: {counts}."
+        counts = ", ".join(f"{_fault(code)} ({number:,})" for code, number in stopped)
+        text += f" Reasons against them: {counts}."
     return text
 
 
@@ -59,9 +59,9 @@ def _ratio(one: int, other: int) -> float:
 
 def _columns(each: AnyCandidate, wide: bool) -> dict[str, str]:
     if isinstance(each, ServingCandidate):
-        reach = {"Unused GPUs": f"{each.unused_gpus:,}"} if wide else {}
+        unused = {"Unused GPUs": f"{each.unused_gpus:,}"} if wide else {}
         return {
-            **reach,
+            **unused,
             "Weights GiB" if wide else "GiB": figure(each.weight_gib_per_gpu),
             "Floor ms": figure(each.decode_collective_floor_ms),
         }
@@ -85,7 +85,8 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
         verdict = f"{slower:.1%} slower" if slower >= 0.0005 else "no faster"
         return verdict + ("" if each.placed or not wide else ", even on an ideal fabric")
     if chosen and each.dp < chosen.dp:
-        return f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
+        fewer = f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
+        return fewer if wide else "passes, with fewer replicas"
     return "passes, with no more replicas"
 
 

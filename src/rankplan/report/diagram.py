@@ -11,12 +11,13 @@ from rankplan.spec.plan import Outcome
 
 Row = tuple[str, str, str]  # where, which GPUs, which groups
 
-_NAME_WIDTH = 30
 _MOST_SIBLINGS = 8  # more switches than this teach less than the inside of the first two
 
 
-def diagram(outcome: Outcome, placement: Placement, most_lines: int) -> list[str]:
-    rows = _Tree(outcome, placement).rows(list(range(len(placement.hosts))), 0, most_lines)
+def diagram(outcome: Outcome, placement: Placement, most_lines: int, width: int) -> list[str]:
+    """Names are cut so that the lines come to about `width`."""
+    tree = _Tree(outcome, placement, name_width=width // 3)
+    rows = tree.rows(list(range(len(placement.hosts))), 0, most_lines)
     return ["  ".join(row).rstrip() for row in aligned(rows)]
 
 
@@ -33,7 +34,8 @@ def failure_domains(outcome: Outcome, placement: Placement) -> str:
 class _Tree:
     """Hosts are positions in the placement's order of hosts."""
 
-    def __init__(self, outcome: Outcome, placement: Placement) -> None:
+    def __init__(self, outcome: Outcome, placement: Placement, name_width: int) -> None:
+        self.name_width = name_width
         nodes = outcome.job.hardware.cluster.nodes
         self.nodes = [nodes[host] for host in placement.hosts.tolist()]
         self.placement = placement
@@ -59,7 +61,7 @@ class _Tree:
         return _hung(branches + folded, depth)
 
     def _branch(self, switch: str | None, hosts: list[int], depth: int, spare: int) -> list[Row]:
-        name = clip(printable(switch or "(switch unknown)"), _NAME_WIDTH)
+        name = clip(printable(switch or "(switch unknown)"), self.name_width)
         below = self.rows(hosts, depth + 1, spare) if spare > 0 else []
         # A lone row below would only be repeated.
         return [(name, "", "") if len(below) == 1 else self._row(name, hosts), *below]
@@ -72,7 +74,9 @@ class _Tree:
             shown = min(budget - 1, 3)
             bundles[shown:] = [[host for bundle in bundles[shown:] for host in bundle]]
         return [
-            self._row(printable(hostlist([self.nodes[h].name for h in each], _NAME_WIDTH)), each)
+            self._row(
+                printable(hostlist([self.nodes[h].name for h in each], self.name_width)), each
+            )
             for each in bundles
         ]
 
@@ -99,7 +103,7 @@ class _Tree:
         """One node's GPUs, with a pair of brackets for each TP group."""
         layout, gpus = self.placement.layout, self.placement.gpu_of_rank[ranks]
         firsts = ranks - self.coordinates["tp"][ranks] * layout.stride("tp", self.placement.order)
-        groups = [f"[{ranges(gpus[firsts == first].tolist())}]" for first in np.unique(firsts)]
+        groups = [f"[{ranges(gpus[firsts == at])}]" for at in dict.fromkeys(firsts.tolist())]
         if len(groups) > 8:
             groups[2:-1] = ["…"]
         return "GPUs " + "".join(groups)
@@ -110,7 +114,7 @@ class _Tree:
         axes: tuple[Axis, ...] = ("dp", "pp", "cp", "tp")
         for axis in axes:
             degree = self.placement.layout.degree(axis)
-            held = np.flatnonzero(np.bincount(self.coordinates[axis][ranks])).tolist()
+            held = np.flatnonzero(np.bincount(self.coordinates[axis][ranks]))
             if axis == "dp" and self.serving:
                 parts.append(f"{'replica' if len(held) == 1 else 'replicas'} {ranges(held)}")
             elif len(held) < degree or (degree > 1 and axis != "tp"):

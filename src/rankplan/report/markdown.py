@@ -10,7 +10,7 @@ def escape(text: str) -> str:
     """Text that renders as itself, with no more backslashes than that takes."""
     text = printable(text).strip()
     # An underscore inside a word, and a bracket that opens no link, are no markup.
-    markup = r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|&(?=#?\w+;)"
+    markup = r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|&(?=#?\w+;)"
     text = re.sub(markup, r"\\\g<0>", text).replace("<", "&lt;")
     text = re.sub(r"^[-+#>=\[]", r"\\\g<0>", text)
     return re.sub(r"^(\d+)([.)])(?=\s|$)", r"\1\\\2", text)
@@ -21,14 +21,14 @@ def bullets(items: Iterable[str]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> str:
-    """The first row is the header. All but the last column line up in the source too."""
-    cells = [[escape(cell).ljust(2) for cell in row] for row in rows]
-    header, *body = (
-        [*padded[:-1], row[-1].rstrip()]
-        for padded, row in zip(aligned(cells, right), cells, strict=True)
-    )
+    """The first row is the header. Columns line up in the source too, but for closing prose."""
+    cells = [[escape(cell) for cell in row] for row in rows]
+    lined = aligned(cells, right)
+    if not (right and right[-1]):
+        lined = [[*row[:-1], row[-1].rstrip()] for row in lined]
+    header, *body = lined
     rule = [
-        "-" * (len(cell) - 1) + (":" if at < len(right) and right[at] else "-")
+        "-" * max(len(cell) - 1, 1) + (":" if at < len(right) and right[at] else "-")
         for at, cell in enumerate(header)
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))

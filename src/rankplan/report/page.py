@@ -1,13 +1,13 @@
 """placement-decision.md: the plan as a page for a design review."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rankplan.report import assumed, decision
 from rankplan.report.comparison import comparison, search_extent
 from rankplan.report.diagram import diagram, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
-from rankplan.report.words import count, figure, sentence
+from rankplan.report.words import count, figure
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
 
 _JSON = "`parallelism-plan.json`"
@@ -80,7 +80,10 @@ def _caveats(record: PlanRecord) -> Blocks:
 
 def _others(record: PlanRecord) -> Blocks:
     rows, figures = comparison(record, _CANDIDATE_ROWS, wide=True)
-    yield "## Why the others lost" if record.chosen else "## Why each layout fails"
+    if not record.chosen:
+        yield "## Why each layout fails"
+    else:
+        yield "## Why the others lost" if len(record.candidates) > 1 else "## The only candidate"
     yield table(rows, figures)
     extent = f"Figures are estimates, and memory is per GPU. {escape(search_extent(record))}"
     if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
@@ -130,12 +133,18 @@ def _placement(outcome: Outcome) -> Blocks:
     if (placement := outcome.placement) is None:
         return
     yield "## Placement and failure domains"
-    yield preformatted(diagram(outcome, placement, _DIAGRAM_LINES))
+    lines = diagram(outcome, placement, _DIAGRAM_LINES, width=100)
+    yield preformatted(lines)
+    tensor = ""
+    if any("GPUs [" in line for line in lines):
+        tensor = "Brackets hold the GPUs of one TP group. "
+    elif placement.layout.tp > 1:
+        tensor = f"Every {placement.layout.tp} ranks in a row are one TP group. "
     order = ", ".join(axis.upper() for axis in placement.order)
     yield (
-        f"{escape(failure_domains(outcome, placement))} After `GPUs`, a pair of brackets is one "
-        f"TP group. Ranks count through {order}, fastest first; `ranks.csv` has each rank's GPU, "
-        "cores and NIC, and `hosts.txt` the order of the nodes."
+        f"{escape(failure_domains(outcome, placement))} {tensor}Ranks count through {order}, "
+        "fastest first. `ranks.csv` has each rank's GPU, cores and NIC, and `hosts.txt` the order "
+        "of the nodes."
     )
     if notes := outcome.record.placement.notes:
         yield bullets(notes)
@@ -145,14 +154,6 @@ def _assumptions(record: PlanRecord) -> Blocks:
     given = record.assumptions
     yield "## Assumptions"
     yield bullets(assumed.inputs(given))
-    rows: list[Sequence[str]] = [["Item", "Value", "Source", "Basis"]]
-    rows += [
-        [f"{name} link", assumed.link_figures(link), link.source, link.basis]
-        for name, link in given.links.items()
-    ]
-    rows += [[each.key, each.value, "default", each.why] for each in given.defaults]
-    yield table(rows)
+    yield table([("Item", "Value", "Source", "Basis"), *assumed.figures(given)])
     yield "## Still to be measured"
-    yield bullets(
-        sentence(f"{what.capitalize()}: {how}") for what, how in assumed.unmeasured(record)
-    )
+    yield bullets(f"{what.capitalize()}: {how}." for what, how in assumed.unmeasured(record))

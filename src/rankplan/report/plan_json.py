@@ -17,10 +17,12 @@ def plan_json(record: PlanRecord) -> str:
 
 def plan_schema() -> dict[str, Any]:
     """The JSON Schema of parallelism-plan.json."""
+    # Through JSON, since msgspec leaves tuples in the defaults.
+    schema = msgspec.json.decode(msgspec.json.encode(msgspec.json.schema(PlanRecord)))
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "rankplan plan",
-        **msgspec.json.schema(PlanRecord),
+        **schema,
     }
 
 

@@ -25,22 +25,26 @@ def ranks_csv(
     """Each distinct cell is formatted once, and NumPy deals the strings out to the ranks."""
     layout = placement.layout
     columns = [
-        _strings(map(str, range(layout.gpus))),
         _strings(f",{cell}," for cell in _cells(names))[placement.host_of_rank],
         _numbers(int(placement.gpu_of_rank.max()) + 1)[placement.gpu_of_rank],
         *(_numbers(layout.degree(axis))[placement.coordinate(axis)] for axis in AXES),
         _binding_column(placement, bindings or [()] * len(names)),
     ]
-    pieces: list[str] = [""] * (layout.gpus * len(columns))
-    for at, column in enumerate(columns):
-        pieces[at :: len(columns)] = column.tolist()
-    return _HEADER + "".join(pieces)
+    step = len(columns) + 1
+    pieces = [_HEADER] * (1 + layout.gpus * step)
+    pieces[1::step] = map(str, range(layout.gpus))
+    for at, column in enumerate(columns, start=2):
+        pieces[at::step] = column.tolist()
+    return "".join(pieces)
 
 
 def _binding_column(placement: Placement, bindings: Sequence[tuple[Binding, ...]]) -> Strings:
     """The last three cells of each row. Hosts that are alike share a row of the lookup table."""
     kinds: dict[tuple[Binding, ...], int] = {}
-    kind_of_host = np.array([kinds.setdefault(host, len(kinds)) for host in bindings])
+    # Such hosts mostly share one tuple too, and its id is far cheaper to hash than its values.
+    distinct = {id(host): host for host in bindings}
+    kind_of_id = {key: kinds.setdefault(host, len(kinds)) for key, host in distinct.items()}
+    kind_of_host = np.array([kind_of_id[id(host)] for host in bindings])
     table = np.full((len(kinds), int(placement.gpu_of_rank.max()) + 1), ",,\n", dtype=object)
     for host, kind in kinds.items():
         for each in host:

@@ -1,12 +1,14 @@
 """The plan in one screen of a terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Literal
 
 from rankplan.report import assumed, decision
 from rankplan.report.comparison import comparison
-from rankplan.report.diagram import diagram, failure_domains
+from rankplan.report.diagram import diagram
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import aligned, clip, figure, printable
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
@@ -14,10 +16,11 @@ from rankplan.spec.value import Value
 
 Tone = Literal["plain", "good", "bad", "warning", "heading"]
 
-_SCREEN_LINES = 39  # the command adds a line or two about the files
+_SCREEN_LINES = 40  # the command adds a line or two about the files
 _LABEL_WIDTH = 11
 _LONGEST_TEXT = 600
 _GLUE = "\0"  # a space that wrapping must not break; printable() lets no real NUL through
+_UNBROKEN = r"[TCPD]P \d+(?: × [TCPD]P \d+)*|\d (?:ms|s|GiB)\b"  # a layout, or a figure and unit
 
 
 class Line(Value, frozen=True):
@@ -30,16 +33,17 @@ class _Detail(Value, frozen=True):
     diagram_lines: int
     examples: int  # of violations, and of warnings
     spaced: bool = True
-    questions: bool = True
+    questions: Literal["listed", "run_in", "left_out"] = "listed"
 
 
 # The first that fits is shown. The decision, remedies and defaults are never cut.
 _DETAILS = (
     _Detail(6, 10, 3),
-    _Detail(5, 6, 2),
-    _Detail(4, 5, 2, spaced=False),
-    _Detail(4, 5, 1, spaced=False, questions=False),
-    _Detail(3, 3, 1, spaced=False, questions=False),
+    _Detail(5, 5, 2),
+    _Detail(4, 5, 1),
+    _Detail(4, 5, 1, spaced=False),
+    _Detail(3, 4, 1, spaced=False, questions="run_in"),
+    _Detail(3, 4, 1, spaced=False, questions="left_out"),
 )
 
 Lines = Iterator[Line]
@@ -48,13 +52,15 @@ Lines = Iterator[Line]
 def summary(outcome: Outcome, width: int = 80) -> list[Line]:
     """Lines of at most `width` characters, with no control character in them."""
     record = outcome.record
+    placed = cache(lambda most_lines: list(_placement(outcome, most_lines, width)))
+    cautions = cache(lambda examples: list(_cautions(outcome, examples, width)))
     for detail in _DETAILS:
-        sections = (
+        sections: tuple[Iterable[Line], ...] = (
             _decision(record, width),
-            _cautions(outcome, detail.examples, width),
+            cautions(detail.examples),
             _candidates(record, detail.candidates, width),
-            _questions(record, width) if detail.questions else (),
-            _placement(outcome, detail.diagram_lines, width),
+            _questions(record, detail, width),
+            placed(detail.diagram_lines),
             _assumptions(record, width),
         )
         lines: list[Line] = []
@@ -69,10 +75,10 @@ def _wrapped(text: str, width: int, label: str = "", tone: Tone = "plain") -> Li
     """`text` is printable already. A label hangs in the left margin."""
     margin = label.ljust(_LABEL_WIDTH) if label else ""
     for line in textwrap.wrap(
-        text.replace(" × ", f"{_GLUE}×{_GLUE}"),
+        re.sub(_UNBROKEN, lambda found: found[0].replace(" ", _GLUE), text),
         width,
         initial_indent=margin,
-        subsequent_indent=" " * len(margin),
+        subsequent_indent=" " * (len(margin) + 2 * text.startswith("- ")),
         break_on_hyphens=False,
     ):
         yield Line(line.replace(_GLUE, " "), tone)
@@ -92,7 +98,7 @@ def _items(label: str, items: Iterable[str], width: int) -> Lines:
 
 def _list(label: str, texts: Iterable[str], width: int, tone: Tone = "plain") -> Lines:
     for at, text in enumerate(texts):
-        yield from _prose(text, width, " " if at else label, tone)
+        yield from _prose(text, width, " " if at and label else label, tone)
 
 
 def _decision(record: PlanRecord, width: int) -> Lines:
@@ -120,7 +126,7 @@ def _cautions(outcome: Outcome, examples: int, width: int) -> Lines:
     if counts := violation_counts(record):
         yield from _prose(" ".join(counts), width, "Violations", "warning")
         rows, left_out = violation_rows(outcome, examples, width=30)
-        where = [f"{groups}: {nodes} ({leaves})" for groups, nodes, leaves in rows]
+        where = [f"- {groups}: {nodes} ({leaves})" for groups, nodes, leaves in rows]
         more = [f"and {left_out:,} more, in parallelism-plan.json"] * bool(left_out)
         yield from _list(" ", where + more, width)
     yield from _list("Unjudged", (each.message for each in record.unjudged), width, "warning")
@@ -136,29 +142,30 @@ def _candidates(record: PlanRecord, most: int, width: int) -> Lines:
         yield Line(clip(printable("  ".join(row).rstrip()), width), "plain" if at else "heading")
 
 
-def _questions(record: PlanRecord, width: int) -> Lines:
-    for each in record.questions:
-        # When nothing passes, the last answer is the rationale, which stands above.
-        if each.answer not in record.rationale or len(each.answer) < width // 2:
-            yield from _prose(f"{each.question} {each.answer}", width)
+def _questions(record: PlanRecord, detail: _Detail, width: int) -> Lines:
+    answers = [
+        f"{each.question} {each.answer}"
+        for each in record.questions
+        # When nothing passes, the last answer is part of the rationale, which stands above.
+        if each.answer not in record.rationale or len(each.answer) < width // 2
+    ]
+    if detail.questions == "listed":
+        yield from _list("", (f"- {answer}" for answer in answers), width)
+    elif detail.questions == "run_in":
+        yield from _prose(" ".join(answers), width, "Questions")
 
 
 def _placement(outcome: Outcome, most_lines: int, width: int) -> Lines:
     if placement := outcome.placement:
-        yield from _prose(failure_domains(outcome, placement), width, tone="heading")
-        yield from (Line(clip(line, width)) for line in diagram(outcome, placement, most_lines))
+        yield Line("Placement", "heading")
+        for line in diagram(outcome, placement, most_lines, width - 12):
+            yield Line(clip(line, width))
         yield from _list("Note", outcome.record.placement.notes, width)
 
 
 def _assumptions(record: PlanRecord, width: int) -> Lines:
-    given = record.assumptions
-    for source in ("measured", "assumed"):
-        items = [
-            f"{name} {assumed.link_figures(link)}"
-            for name, link in given.links.items()
-            if link.source == source
-        ]
-        if source == "assumed":
-            items += [f"{each.key} = {each.value}" for each in given.defaults]
-        yield from _items(source.capitalize(), items, width)
+    rows = assumed.figures(record.assumptions)
+    for label, sources in (("Measured", ("measured",)), ("Assumed", ("assumed", "default"))):
+        items = (f"{key} = {value}" for key, value, source, _ in rows if source in sources)
+        yield from _items(label, items, width)
     yield from _items("To measure", (what for what, _ in assumed.unmeasured(record)), width)

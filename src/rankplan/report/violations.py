@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rankplan.report.words import hostlist, listed, ranges
+from rankplan.report.words import count, hostlist, listed, ranges
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
 
 _BOUNDARIES = {"nvlink_domain": "NVLink domain", "leaf": "leaf"}
@@ -35,15 +35,15 @@ def violation_rows(outcome: Outcome, most: int, width: int) -> tuple[list[list[s
     for bundle in bundles[:most]:
         nodes = bundle[0].nodes
         leaves = dict.fromkeys((*leaf_of[node], "unknown")[0] for node in nodes)
-        rows.append([_groups(bundle), hostlist(nodes, width), listed(list(leaves), 4)])
+        rows.append([_groups(bundle), hostlist(nodes, width), listed(list(leaves), width // 15)])
     return rows, sum(map(len, bundles[most:]))
 
 
 def _groups(bundle: Sequence[Violation]) -> str:
     first = bundle[0]
     where = ", ".join(
-        f"{axis.upper()} {ranges(each.group[axis] for each in bundle)}"
+        f"{axis.upper()} {ranges([each.group[axis] for each in bundle])}"
         for axis in first.group
         if axis == "dp" or any(each.group[axis] for each in bundle)
     )
-    return f"{len(bundle):,} {first.axis.upper()}" + (f" at {where}" if where else "")
+    return count(len(bundle), f"{first.axis.upper()} group") + (f" at {where}" if where else "")

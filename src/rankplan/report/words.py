@@ -1,8 +1,11 @@
 """Numbers, lists and users' text, made fit to read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+import numpy as np
 
 from rankplan.hostlist import compress
+from rankplan.spec.placement import Ints
 
 
 def printable(text: str) -> str:
@@ -16,11 +19,6 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def sentence(text: str) -> str:
-    """With a full stop. The first letter stays as it is: it may start a key or a host's name."""
-    return text if text.endswith((".", "?", "!")) else f"{text}."
-
-
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
@@ -31,7 +29,7 @@ def figure(value: float | None) -> str:
         return "–"
     if value >= 1000:
         return f"{value:,.0f}"
-    return f"{value:.2g}" if 0 < value < 0.01 else f"{value:.2f}"
+    return f"{value:.3f}" if 0.001 <= value < 0.01 else f"{value:.2f}"
 
 
 def parameter_count(parameters: int) -> str:
@@ -46,25 +44,26 @@ def listed(items: Sequence[str], most: int) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def ranges(numbers: Iterable[int], most: int = 3) -> str:
-    """Such as "0-3,8". Past `most` runs, the first ones and the last."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    if len(runs) > most:
-        runs[most - 1 : -1] = [[]]
-    return ",".join("-".join(map(str, dict.fromkeys(run))) or "…" for run in runs)
+def ranges(numbers: Sequence[int] | Ints) -> str:
+    """Such as "0-3,8". Of more than three runs, the first two and the last."""
+    held = np.flatnonzero(np.bincount(numbers))
+    gaps = np.diff(held) > 1
+    firsts, lasts = held[np.append(True, gaps)], held[np.append(gaps, True)]
+
+    def run(at: int) -> str:
+        return f"{firsts[at]}" if firsts[at] == lasts[at] else f"{firsts[at]}-{lasts[at]}"
+
+    if len(firsts) > 3:
+        return f"{run(0)},{run(1)},…,{run(-1)}"
+    return ",".join(map(run, range(len(firsts))))
 
 
 def hostlist(names: Sequence[str], width: int) -> str:
     """As many of the names as fit in `width` as a hostlist, and a count of the rest."""
     if len(names) <= 1024 and len(whole := compress(names)) <= width:
         return whole
-    for shown in range(min(len(names) - 1, width), 0, -1):
-        text = f"{compress(names[:shown])} +{len(names) - shown:,}"
+    for shown in range(min(len(names) - 1, 16), 0, -1):
+        text = f"{compress(names[:shown])} +{len(names) - shown:,} more"
         if len(text) <= width:
             return text
     return clip(names[0], width) if len(names) == 1 else count(len(names), "node")

@@ -1,0 +1,148 @@
+import json
+import os
+import pty
+import resource
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import ROOT
+
+from rankplan.cli.main import main
+
+FLAGS = ["--model", "llama-3.1-70b", "--cluster", "2x dgx-h100", "--serve"]
+HOPELESS = ["--model", "llama-3.1-405b", "--cluster", "1x dgx-a100-40gb", "--serve"]
+SERVE, TRAIN = (str(ROOT / f"examples/{name}.yaml") for name in ("serve", "train"))
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*args):
+    return CliRunner().invoke(main, args, catch_exceptions=False)
+
+
+def process(*args, env=None, **options):
+    command = [sys.executable, "-m", "rankplan", *args]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.run(command, env=os.environ | (env or {}), check=False, **options)
+
+
+def written():
+    return {path.name: path.read_bytes() for path in Path("plan").rglob("[!.]*") if path.is_file()}
+
+
+def test_flags_stand_in_for_a_job():
+    result = run("plan", *FLAGS)
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.stdout.startswith("Selected: TP 2 × PP 1 × DP 8\n")
+    assert len(written()) == 4
+    assert all(name in result.stdout for name in written())
+
+
+def test_json_is_the_file_and_nothing_else():
+    pins = "tp=8, pp=2,recompute=full,sequence_parallel=false"
+    result = run("plan", TRAIN, "--json", "--layout", pins, "--layout", "zero=1", "--out", "a/b")
+    assert result.stdout_bytes == Path("a/b/parallelism-plan.json").read_bytes()
+    wanted = {"tp": 8, "pp": 2, "recompute": "full", "sequence_parallel": False, "zero": 1}
+    assert wanted.items() <= json.loads(result.stdout)["selected"].items()
+
+
+def test_a_path_in_a_flag_is_relative_to_the_working_folder(shared):
+    Path("config.json").symlink_to(shared / "corpus/models/llama-3.1-8b.json")
+    result = run("plan", SERVE, "--model", "config.json", "--json")
+    assert json.loads(result.stdout)["assumptions"]["layers"] == 32
+
+
+def test_when_nothing_passes_the_status_is_1_and_old_ranks_are_gone():
+    assert run("plan", SERVE).exit_code == 0
+    assert run("plan", *HOPELESS).exit_code == 1
+    assert written().keys() == {"parallelism-plan.json", "placement-decision.md"}
+    assert not Path("plan/launch").exists()
+
+
+def test_a_file_that_was_moved_aside_is_announced():
+    Path("hosts.txt").write_text("mine\n")
+    assert "hosts.txt.1.kept" in run("plan", *FLAGS, "--out", ".").stderr
+    assert Path("hosts.txt.1.kept").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([], "--model, --cluster"),
+        (FLAGS[:-1], "one of --serve and --train"),
+        ([*FLAGS, "--train"], "exclude each other"),
+        ([*FLAGS, "--layout", "tp"], "--layout: 'tp' is not KEY=VALUE"),
+        ([*FLAGS, "--layout", "tp=2,tp=4"], "repeated"),
+        ([*FLAGS, "--layout", "tp=two"], "layout.tp"),
+        ([*FLAGS, "--layout", "tp=" + "9" * 5000], "layout.tp"),
+        ([*FLAGS, "--layout", "tq=2"], "layout.tq"),
+        ([*FLAGS, "--out", ""], "--out"),
+        ([*FLAGS, "--out", SERVE], "is not a folder"),
+        (["no\x1b[2Jsuch.yaml"], r"no\x1b[2Jsuch.yaml"),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(args, words):
+    result = run("plan", "--json", *args)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert words in result.stderr
+    assert list(Path().iterdir()) == []
+
+
+def test_a_file_size_limit_leaves_the_earlier_plan_whole():
+    run("plan", SERVE)
+    before = written()
+    result = process(
+        "plan", *FLAGS, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    )
+    assert (result.returncode, written()) == (2, before)
+    assert result.stderr.startswith(b"Error: plan: cannot write")
+
+
+def test_an_ascii_terminal_gets_ascii():
+    result = process("plan", TRAIN, "--out", "plän", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert " x PP " in result.stdout.decode("ascii")
+    assert b"\x1b" not in result.stdout
+
+
+def test_a_closed_pipe_changes_neither_status_nor_files():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = process("plan", *FLAGS, stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr, len(written())) == (0, b"", 4)
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
+    screen, terminal = pty.openpty()
+    process("plan", *HOPELESS, stdout=terminal, env={"NO_COLOR": no_color, "TERM": "xterm"})
+    shown = os.read(screen, 4096)
+    os.close(terminal)
+    os.close(screen)
+    assert b"Nothing passes" in shown
+    assert (b"\x1b[" in shown) == (not no_color)
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])
+def test_help_has_an_example_and_loads_no_heavy_module(command):
+    result = process(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert b"Example" in result.stdout
+    assert b"click" in result.stderr
+    assert [name for name in (b"numpy", b"msgspec", b"jinja2") if name in result.stderr] == []
+
+
+def test_version():
+    assert run("--version").stdout == f"rankplan {version('rankplan')}\n"
+
+
+@pytest.mark.parametrize("kind", ["job", "plan"])
+def test_schema_prints_the_published_file(kind):
+    assert run("schema", kind).stdout_bytes == (ROOT / f"schemas/{kind}.schema.json").read_bytes()

@@ -1,0 +1,34 @@
+import pytest
+from jobs import SMALL_MODEL, write_fabric
+
+from rankplan.api import plan_outcome
+
+
+@pytest.fixture
+def worked_example(shared):
+    """Plans the worked example, with changes to its `serve` section."""
+    return lambda **serve: plan_outcome(shared / "jobs/serve-70b-fixture.yaml", {"serve": serve})
+
+
+@pytest.fixture
+def served():
+    return plan_outcome({"model": "llama-3.1-70b", "cluster": "2x dgx-h100", "serve": {}})
+
+
+@pytest.fixture
+def pipelines(tmp_path):
+    """Plans TP 8 × PP `pp` on every node of a fabric with equal leaves."""
+
+    def plan(leaves, per_leaf, pp):
+        wiring = {f"leaf{i}": [f"n{i}x{j}" for j in range(per_leaf)] for i in range(leaves)}
+        fabric = write_fabric(tmp_path, wiring)
+        return plan_outcome(
+            {
+                "model": SMALL_MODEL,
+                "cluster": {"fabric": fabric, "gpus_per_node": 8, "gpu": "h100-sxm"},
+                "train": {"gpus": leaves * per_leaf * 8, "global_batch": leaves * per_leaf * 4},
+                "layout": {"tp": 8, "cp": 1, "pp": pp},
+            }
+        )
+
+    return plan

@@ -1,0 +1,68 @@
+import json
+
+import jsonschema
+import msgspec
+import pytest
+from ruamel.yaml import YAML
+from support import ROOT
+
+from rankplan.api import plan_outcome
+from rankplan.readers.job_file import job_schema
+from rankplan.report import plan_files, plan_json, plan_schema
+from rankplan.spec.plan import PlanRecord
+
+SHARED_JOBS = ["serve-70b-fixture", "serve-llama-70b", "train-llama-70b"]
+
+
+def published(kind):
+    return json.loads((ROOT / f"schemas/{kind}.schema.json").read_text(encoding="utf-8"))
+
+
+def validate_job_and_plan(path):
+    job = json.loads(json.dumps(YAML(typ="safe").load(path)))
+    jsonschema.validate(job, published("job"))
+    record = plan_outcome(path).record
+    jsonschema.validate(json.loads(plan_json(record)), published("plan"))
+    return record
+
+
+@pytest.mark.parametrize(("kind", "schema"), [("job", job_schema), ("plan", plan_schema)])
+def test_published_schemas_are_current(kind, schema):
+    assert published(kind) == schema(), f"run: rankplan schema {kind} > schemas/{kind}.schema.json"
+
+
+@pytest.mark.parametrize("name", ["serve", "train"])
+def test_examples_and_their_plans_validate(name):
+    assert validate_job_and_plan(ROOT / f"examples/{name}.yaml").kind == name
+
+
+@pytest.mark.parametrize("name", SHARED_JOBS)
+def test_real_jobs_and_their_plans_validate(shared, name):
+    assert validate_job_and_plan(shared / f"jobs/{name}.yaml").selected
+
+
+def test_the_schema_takes_a_failed_plan_and_refuses_a_broken_one(worked_example):
+    plan = json.loads(plan_json(worked_example(reserve_gib=24).record))
+    validator = jsonschema.Draft202012Validator(published("plan"))
+    assert plan["selected"] is None
+    assert validator.is_valid(plan)
+    assert not validator.is_valid(plan | {"selected": {"tp": 2}})
+
+
+def test_a_large_plan_reads_back_whole_with_a_line_a_record(pipelines):
+    record = pipelines(leaves=64, per_leaf=2, pp=4).record
+    text = plan_json(record)
+    assert msgspec.json.decode(text, type=PlanRecord) == record
+    assert len(record.placement.violations) == 256
+    assert text.count("\n") < 1000
+    assert len(text) < 1.3 * len(msgspec.json.encode(record))
+
+
+def test_the_same_job_gives_the_same_bytes(pipelines):
+    assert plan_files(pipelines(3, 3, pp=3)) == plan_files(pipelines(3, 3, pp=3))
+
+
+def test_the_reference_names_every_key():
+    manual = (ROOT / "docs/plan-files.md").read_text(encoding="utf-8")
+    keys = {key for each in plan_schema()["$defs"].values() for key in each["properties"]}
+    assert {key for key in keys if f"`{key}`" not in manual} == set()

@@ -1,0 +1,50 @@
+import pytest
+from msgspec.structs import replace
+
+from rankplan.report import summary
+
+
+def one_screen(outcome, width=80):
+    """The summary as one string, once it is known to fit."""
+    lines = [line.text for line in summary(outcome, width)]
+    assert len(lines) <= 40 or width < 80
+    assert all(len(line) <= width and line.isprintable() for line in lines)
+    return " ".join(" ".join(lines).split())
+
+
+@pytest.mark.parametrize("width", [60, 80, 110])
+def test_every_default_is_on_the_screen(served, width):
+    text, defaults = one_screen(served, width), served.record.assumptions.defaults
+    assert text.startswith("Selected: TP 2 × PP 1 × DP 8")
+    assert defaults
+    assert [each for each in defaults if f"{each.key} = {each.value}" not in text] == []
+
+
+def test_a_failed_plan_keeps_its_remedies_and_answers(worked_example):
+    outcome = worked_example(reserve_gib=24)
+    text = one_screen(outcome)
+    assert "Binding constraints: fit; collective floor." in text
+    assert all(remedy.message in text for remedy in outcome.record.remedies)
+    assert all(each.answer in text for each in outcome.record.questions)
+
+
+def test_violations_of_a_large_plan_fit(pipelines):
+    text = one_screen(pipelines(leaves=256, per_leaf=2, pp=4))
+    assert "Violations 1,024 of 1,024 PP groups" in text
+    assert "MFU" in text
+
+
+def test_control_characters_are_spelled_out(served):
+    given = replace(served.record.assumptions, model="a\x1b[2Jb\u202e\0")
+    cluster = served.job.hardware.cluster
+    nodes = tuple(replace(node, switches=("s\x07w",)) for node in cluster.nodes)
+    hardware = replace(served.job.hardware, cluster=replace(cluster, nodes=nodes))
+    text = one_screen(
+        replace(
+            served,
+            job=replace(served.job, hardware=hardware),
+            record=replace(served.record, assumptions=given),
+        )
+    )
+    assert r"a\x1b[2Jb\u202e\x00" in text
+    assert r"s\x07w" in text
