@@ -79,7 +79,7 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
     if each.reasons:
         if wide:
             return " ".join(reason.message for reason in each.reasons)
-        return ", ".join(_fault(reason.code) for reason in each.reasons)
+        return ", ".join(dict.fromkeys(_fault(reason.code) for reason in each.reasons))
     if isinstance(each, TrainingCandidate) and isinstance(chosen, TrainingCandidate):
         slower = each.step_time_s / chosen.step_time_s - 1
         verdict = f"{slower:.1%} slower" if slower >= 0.0005 else "no faster"

@@ -126,7 +126,7 @@ def _cautions(outcome: Outcome, examples: int, width: int) -> Lines:
     if counts := violation_counts(record):
         yield from _prose(" ".join(counts), width, "Violations", "warning")
         rows, left_out = violation_rows(outcome, examples, width=30)
-        where = [f"- {groups}: {nodes} ({leaves})" for groups, nodes, leaves in rows]
+        where = [f"- {groups}: {nodes}, leaves: {leaves}" for groups, nodes, leaves in rows]
         more = [f"and {left_out:,} more, in parallelism-plan.json"] * bool(left_out)
         yield from _list(" ", where + more, width)
     yield from _list("Unjudged", (each.message for each in record.unjudged), width, "warning")
