@@ -41,6 +41,34 @@ def write_folder(folder: Path, files: Mapping[str, str]) -> list[Path]:
     return [folder / name for name in files] + kept
 
 
+def write_file(path: Path, text: str) -> None:
+    """Replace one file whole or not at all. A link is followed, and a pipe or device is fed."""
+    data = text.encode(errors="backslashreplace")
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+        else:
+            _replace_one(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise InputError(
+            f"cannot be written: {error.strerror or error}",
+            file=str(path),
+            remedy="Make room, allow writing, or choose another file with --out.",
+        ) from error
+
+
+def _replace_one(target: Path, data: bytes) -> None:
+    with ExitStack() as unmake:
+        _make_folder(target.parent, unmake)
+        with tempfile.TemporaryDirectory(prefix=".rankplan-new-", dir=target.parent) as staging:
+            new = Path(staging, "new")
+            _stage(new, data)
+            if target.exists():
+                shutil.copymode(target, new)
+            new.replace(target)
+        unmake.pop_all()
+
+
 def _replace_all(folder: Path, contents: dict[str, bytes]) -> list[Path]:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     contents = {**contents, MANIFEST: json.dumps(digests, indent=2).encode() + b"\n"}

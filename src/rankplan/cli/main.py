@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from rankplan.cli import output
+from rankplan.cli.discover import discover
 from rankplan.cli.plan import plan
 from rankplan.cli.schema import schema
 from rankplan.errors import InputError
@@ -29,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plan, schema],
+    commands=[plan, discover, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="rankplan", message="rankplan %(version)s")

@@ -1,0 +1,103 @@
+"""`rankplan discover`."""
+
+import os.path
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rankplan.cli import output
+from rankplan.errors import InputError
+
+_STANDARD_INPUT = "/dev/stdin"
+_ANY_PATH = click.Path(readable=False)
+
+
+@click.command(short_help="Read a cluster's topology, and report its affinity.")
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=_ANY_PATH)
+@click.option("--out", metavar="FILE", type=_ANY_PATH, help="Save the JSON, or the --emit text.")
+@click.option("--json", "as_json", is_flag=True, help="Print the cluster's JSON and nothing else.")
+@click.option(
+    "--emit",
+    type=click.Choice(["topology.conf", "kueue"]),
+    help="Write the hierarchy for Slurm or Kueue.",
+)
+@click.option(
+    "--label",
+    "labels",
+    metavar="KEY",
+    multiple=True,
+    help="The Kubernetes node label of a switch tier. Repeat it, outermost first.",
+)
+@click.option(
+    "--exclude",
+    metavar="PATTERN",
+    multiple=True,
+    help="Leave out InfiniBand adapters and switches that match, such as '*storage*'.",
+)
+@click.option(
+    "--host-names", metavar="FILE", type=_ANY_PATH, help="Host names for cloud instance ids."
+)
+def discover(
+    files: Sequence[str], out: str | None, as_json: bool, emit: str | None, **site: Any
+) -> None:
+    """Read topology files of any known format as one cluster, and show what may slow a job.
+
+    With no FILE, ask this machine's own tools. A FILE of - is standard input. The exit status
+    is 0 even with findings, and 2 on bad input.
+
+    \b
+    Examples:
+      rankplan discover topology.conf topo-m.txt --out cluster.json
+      kubectl get nodes -o json | rankplan discover - --emit kueue
+    """
+    if as_json and emit:
+        raise InputError("--json and --emit exclude each other", remedy="Give one of them.")
+    inputs = [*files, *([] if site["host_names"] is None else [site["host_names"]])]
+    _check_names(inputs, out)
+    if out == "-":
+        out, as_json = None, not emit
+
+    from rankplan import api, folder
+    from rankplan.report.cluster import emit as emitters
+    from rankplan.report.cluster.saved import cluster_json
+    from rankplan.report.cluster.tree import cluster_screen
+    from rankplan.report.words import printable
+
+    site["host_names"] = site["host_names"] and _path(site["host_names"])
+    cluster = api.discover_cluster([_path(file) for file in files], **site)
+    render = {None: cluster_json, "topology.conf": emitters.topology_conf, "kueue": emitters.kueue}
+    text = render[emit](cluster) if out or as_json or emit else ""
+    if out:
+        folder.write_file(Path(out), text)
+    if as_json or (emit and not out):
+        output.show_json(text)
+    else:
+        lines = [(line.text, str(line.tone)) for line in cluster_screen(cluster, output.columns())]
+        output.show(lines + ([("", "plain"), (printable(f"Wrote {out}"), "plain")] if out else []))
+    if emit and not out:
+        for warning in cluster.warnings:
+            output.complain(f"Warning: {warning}")
+
+
+def _path(name: str) -> Path:
+    return Path(_STANDARD_INPUT if name == "-" else name)
+
+
+def _check_names(inputs: Sequence[str], out: str | None) -> None:
+    if "" in (*inputs, out):
+        raise InputError("a file name is empty", remedy="Check for an unset shell variable.")
+    if inputs.count("-") > 1:
+        raise InputError("standard input can be read only once", remedy="Give - once.")
+    if out is None or out == "-" or not os.path.isfile(out):  # noqa: PTH113 - never raises
+        return
+    for name in inputs:
+        with suppress(OSError):  # the reader says what is wrong with it
+            if _path(name).samefile(out):
+                raise InputError(
+                    "is an input, and --out would overwrite it",
+                    file=out,
+                    remedy="Save under another name.",
+                )

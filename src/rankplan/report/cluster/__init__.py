@@ -1,0 +1,1 @@
+"""A cluster as text: for people, for saving, and for schedulers."""

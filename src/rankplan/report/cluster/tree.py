@@ -1,0 +1,223 @@
+"""A cluster on the screen: its switches, its kinds of node, and what is wrong with them."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from rankplan.hostlist import format_cpu_list
+from rankplan.report.cluster.affinity import affinity_findings, names_by_type, not_judged
+from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
+from rankplan.report.screen import Line, Tone
+from rankplan.report.words import aligned, clip, count, hostlist, listed, printable
+from rankplan.spec.cluster import Cluster, NodeType
+
+_TREE_LINES = 40
+_MOST_CHILDREN = (_TREE_LINES, 16, 8, 4, 3, 2, 1)  # the first that fits is shown
+_MOST_ROWS = 8  # of NVLink domains, and of node types
+_MOST_NOTES = 20
+_LONGEST_NOTE = 600
+_NAME_WIDTH = 32
+_NVLINK = {"switch": "through a switch", "mesh": "in a mesh", "pairs": "in pairs"}
+_DISTANCES = {
+    "PIX": "same switch",
+    "PXB": "PCIe switches",
+    "PHB": "host bridge",
+    "NODE": "same NUMA",
+    "SYS": "other NUMA",
+}
+
+Lines = Iterator[Line]
+
+
+def cluster_screen(cluster: Cluster, width: int = 80) -> list[Line]:
+    """Lines of at most `width` characters, with no control character in them."""
+    top = hierarchy(cluster)
+    members = names_by_type(cluster)
+    findings = [finding.message for finding in affinity_findings(cluster)]
+    repeated = set(findings)
+    warnings = [warning for warning in cluster.warnings if warning not in repeated]
+    shown_types = list(enumerate(cluster.node_types))[:_MOST_ROWS]
+    more_types = len(cluster.node_types) - len(shown_types)
+    sections: tuple[Iterable[Line], ...] = (
+        _overview(cluster, top, width),
+        _switches(top, width),
+        _node_sets(cluster, top, width),
+        _domains(cluster, width),
+        *(_node_type(at, kind, members.get(at, []), width) for at, kind in shown_types),
+        [Line(_more(more_types, "node type"))] if more_types else [],
+        [Line("Warnings", "heading"), *_notes(warnings, width)] if warnings else [],
+        _affinity(cluster, findings, width),
+    )
+    lines: list[Line] = []
+    for section in filter(None, map(list, sections)):
+        lines += [Line("")] * bool(lines) + section
+    return [Line(clip(printable(line.text).rstrip(), width), line.tone) for line in lines]
+
+
+def _wrapped(text: str, width: int, first: str = "", tone: Tone = "plain") -> Lines:
+    for line in textwrap.wrap(
+        clip(printable(text), _LONGEST_NOTE),
+        width,
+        initial_indent=first,
+        subsequent_indent=" " * (len(first) or 2),
+        break_on_hyphens=False,
+    ):
+        yield Line(line, tone)
+
+
+def _more(number: int, noun: str, plural: str | None = None) -> str:
+    return "… " + count(number, f"more {noun}", plural and f"more {plural}")
+
+
+def _overview(cluster: Cluster, top: Branch, width: int) -> Lines:
+    if not cluster.nodes:
+        inside = ", only what is inside one" if cluster.node_types else ""
+        yield Line(f"The input names no node{inside}.", "heading")
+        return
+    parts = [count(len(cluster.nodes), "node")]
+    sizes = [len(cluster.node_types[n.type].gpus) for n in cluster.nodes if n.type is not None]
+    if sum(sizes):
+        known = "" if len(sizes) == len(cluster.nodes) else "at least "
+        parts.append(known + count(sum(sizes), "GPU"))
+    if found := tiers(top):
+        leaves = sum(not branch.children for tier in found for branch in tier)
+        parts += [count(leaves, "leaf", "leaves"), count(len(found), "switch tier")]
+    yield Line(", ".join(parts), "heading")
+    links = []
+    if cluster.network_gbps_per_node is not None:
+        links.append(f"{cluster.network_gbps_per_node:,g} Gb/s per node")
+    if cluster.rails:
+        links.append(count(cluster.rails, "rail"))
+    if ratios := [f"{ratio:.3g}:1" for ratio in cluster.oversubscription]:
+        order = " (leaf first)" if len(ratios) > 1 else ""
+        links.append(f"oversubscription {', '.join(ratios)}{order}")
+    if links:
+        yield from _wrapped(f"Network: {', '.join(links)}", width)
+
+
+def _switches(top: Branch, width: int) -> Lines:
+    most = next((n for n in _MOST_CHILDREN if _height(top, n) <= _TREE_LINES), 1)
+    yield from _children(top, None, most, width)
+    if _height(top, most) < sum(map(len, tiers(top))):
+        yield Line("The tree is folded; --json lists every node.")
+
+
+def _split(branch: Branch, most: int) -> tuple[list[Branch], list[Branch]]:
+    children = list(branch.children.values())
+    # Folding one leaf would save no line.
+    if len(children) == most + 1 and not children[-1].children:
+        return children, []
+    return children[:most], children[most:]
+
+
+def _height(branch: Branch, most: int) -> int:
+    shown, folded = _split(branch, most)
+    return sum(1 + _height(child, most) for child in shown) + bool(folded)
+
+
+def _children(branch: Branch, margin: str | None, most: int, width: int) -> Lines:
+    """`margin` is None for the top switches, which hang from nothing."""
+    shown, folded = _split(branch, most)
+    middle, last = ("", "") if margin is None else (f"{margin}├─ ", f"{margin}└─ ")
+    rows = [(_short(child.name), count(child.size, "node")) for child in shown]
+    for child, (name, size) in zip(shown, aligned(rows, (False, True)), strict=True):
+        ends = child is shown[-1] and not folded
+        text = f"{last if ends else middle}{name}  {size}"
+        if child.nodes:
+            text += "  directly: " if child.children else "  "
+            text += hostlist(child.nodes, max(width - len(text), 8))
+        yield Line(text)
+        below = "" if margin is None else margin + ("   " if ends else "│  ")
+        yield from _children(child, below, most, width)
+    if folded:
+        nodes = count(sum(child.size for child in folded), "node")
+        yield Line(f"{last}{_more(len(folded), 'switch', 'switches')} with {nodes}")
+
+
+def _short(name: str) -> str:
+    """Long names, such as a cloud's, may differ at either end."""
+    name, half = printable(name), _NAME_WIDTH // 2
+    return name if len(name) <= _NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def _with_names(text: str, names: Sequence[str], width: int) -> str:
+    return text + hostlist(names, max(width - len(text), 8))
+
+
+def _node_sets(cluster: Cluster, top: Branch, width: int) -> Lines:
+    unavailable = [node.name for node in cluster.nodes if not node.available]
+    for label, names in (("Position unknown", top.nodes), ("Unavailable", unavailable)):
+        if names:
+            yield Line(_with_names(f"{label} ({len(names):,}): ", names, width))
+
+
+def _domains(cluster: Cluster, width: int) -> Lines:
+    domains: dict[str, list[str]] = {}
+    for node in cluster.nodes:
+        if node.nvlink_domain is not None:
+            domains.setdefault(node.nvlink_domain, []).append(node.name)
+    if not domains:
+        return
+    yield Line(count(len(domains), "NVLink domain"), "heading")
+    shown = list(domains.items())[:_MOST_ROWS]
+    rows = aligned([(_short(name), count(len(n), "node")) for name, n in shown], (False, True))
+    for (name, size), (_, names) in zip(rows, shown, strict=True):
+        yield Line(_with_names(f"  {name}  {size}  ", names, width))
+    if len(domains) > len(shown):
+        yield Line("  " + _more(len(domains) - len(shown), "domain"))
+
+
+def _node_type(number: int, kind: NodeType, names: Sequence[str], width: int) -> Lines:
+    gpus = f"{len(kind.gpus)} × {kind.gpu}" if kind.gpu else count(len(kind.gpus), "GPU")
+    nics = "" if kind.nics is None else f", {count(len(kind.nics), 'NIC')}"
+    yield Line(f"Node type {number}: {gpus}{nics}", "heading")
+    if names:
+        yield Line(_with_names(f"  {count(len(names), 'node')}: ", names, width))
+    if kind.nvlink_islands is not None and len(kind.gpus) > 1:
+        joined = [format_cpu_list(island) for island in kind.nvlink_islands if len(island) > 1]
+        how = _NVLINK.get(kind.nvlink_kind or "", "")
+        text = f"NVLink {how}".rstrip() + f": GPUs {' | '.join(joined)}" if joined else "No NVLink"
+        yield from _wrapped(text, width, "  ")
+    yield from _gpu_table(kind)
+    nearest = {nic for gpu in kind.gpus for nic in gpu.nearest_nics}
+    if others := [nic for nic in kind.nics or () if nic not in nearest]:
+        yield from _wrapped(f"{'Other ' * bool(nearest)}NICs: {listed(others, 12)}", width, "  ")
+
+
+def _gpu_table(kind: NodeType) -> Lines:
+    """Neighbours that sit alike share a row, and a column that nothing fills is left out."""
+    rows = [["GPU", "NUMA", "Cores", "Distance", "Nearest NICs"]]
+    for (numa, cpus, distance, nics), gpus in groupby(
+        kind.gpus, lambda gpu: (gpu.numa, gpu.cpus, gpu.nic_distance, gpu.nearest_nics)
+    ):
+        rows.append(
+            [
+                format_cpu_list(gpu.index for gpu in gpus),
+                "–" if numa is None else str(numa),
+                clip(cpus or "–", 20),
+                f"{distance} ({_DISTANCES[distance]})" if distance else "–",
+                listed(nics, 2) or "–",
+            ]
+        )
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) - {"–"}]
+    if len(columns) > 1:
+        for row in aligned(list(zip(*columns, strict=True))):
+            yield Line("  " + "  ".join(row))
+
+
+def _notes(notes: Sequence[str], width: int) -> Lines:
+    for note in notes[:_MOST_NOTES]:
+        yield from _wrapped(note, width, "  - ", "warning")
+    if len(notes) > _MOST_NOTES:
+        yield Line(f"  … {len(notes) - _MOST_NOTES:,} more; --json lists them all.")
+
+
+def _affinity(cluster: Cluster, findings: Sequence[str], width: int) -> Lines:
+    yield Line(
+        f"Affinity: {count(len(findings), 'finding') if findings else 'no findings'}", "heading"
+    )
+    yield from _notes(findings, width)
+    if gaps := not_judged(cluster):
+        yield from _wrapped(
+            f"Not judged, as the input does not show: {'; '.join(gaps)}.", width, "  "
+        )
