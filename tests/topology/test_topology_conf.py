@@ -1,8 +1,10 @@
 from pathlib import Path
 
 import pytest
+from topology.mangled_text import refusals
 
 from rankplan.errors import InputError
+from rankplan.readers.topology import topology_conf
 
 FILES = Path(__file__).parent / "files"
 LEAVES = "".join(f"SwitchName=l{i} Nodes=n{i}\n" for i in range(4))
@@ -140,3 +142,42 @@ def test_refuses_a_deep_chain_in_either_order(read, step):
     chain = [f"SwitchName=l{i} Switches=l{i - 1}\n" for i in range(4, 2000)]
     with pytest.raises(InputError, match="more than 16 tiers"):
         read(LEAVES + "".join(chain[::step]))
+
+
+PRINTED_BLOCKS = (
+    "BlockName=b1 BlockIndex=0 Nodes=n[1-2] BlockSize=2\n"
+    "BlockName=b2 BlockIndex=1 Nodes=n[3-4] BlockSize=2\n"
+    "BlockName=b3 BlockIndex=2 Nodes=n[5-6] BlockSize=2\n"
+    "BlockName=b4 BlockIndex=3 Nodes=n[7-8] BlockSize=2\n"
+    "AggregatedBlock=b[1-4] BlockIndex=6 Nodes=n[1-8] BlockSize=8\n"
+    "AggregatedBlock=b[1-2] BlockIndex=4 Nodes=n[1-4] BlockSize=4\n"
+    "AggregatedBlock=b[3-4] BlockIndex=5 Nodes=n[5-8] BlockSize=4\n"
+)
+PRINTED_TREE = (
+    "SwitchName=a Level=0 LinkSpeed=1 Nodes=n[1-2],m1\n"
+    "SwitchName=b Level=0 LinkSpeed=1 Nodes=n[3-4]\n"
+    "SwitchName=top Level=1 LinkSpeed=1 Nodes=m1,n[1-4] Switches=a,b\n"
+)
+
+
+def test_printed_blocks_read_like_the_file_behind_them(read):
+    blocks = "".join(f"BlockName=b{i} Nodes=n[{2 * i - 1}-{2 * i}]\n" for i in range(1, 5))
+    assert read(PRINTED_BLOCKS) == read(blocks + "BlockSizes=2,4,8\n")
+
+
+def test_overlapping_aggregates_are_refused(read):
+    with pytest.raises(InputError, match=r"line 7: .*overlaps"):
+        read(PRINTED_BLOCKS.replace("b[3-4]", "b[2-3]"))
+
+
+@pytest.mark.parametrize("text", [PRINTED_TREE, PRINTED_BLOCKS])
+def test_lines_cut_at_any_width_are_refused(read, text):
+    lines = text.splitlines()
+    for width in range(25, max(map(len, lines))):
+        with pytest.raises(InputError, match=r"line \d.*SLURM_TOPO_LEN"):
+            read("".join(line[:width] + "\n" for line in lines))
+
+
+@pytest.mark.parametrize("text", [PRINTED_TREE, PRINTED_BLOCKS])
+def test_mangled_text_gives_a_cluster_or_an_input_error(text):
+    assert refusals(topology_conf, text) > 0

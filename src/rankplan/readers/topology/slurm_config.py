@@ -2,8 +2,9 @@
 
 import os.path
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from rankplan.errors import InputError
@@ -15,6 +16,7 @@ MAX_LIST_ITEMS = 1_000_000
 MAX_FILES = 1_000
 MAX_INCLUDE_DEPTH = 16
 
+CUT_SHORT = "Copy the whole file again, or end the line if it is complete."
 INCLUDE = re.compile(r"include\s+([^\s=].*)", re.IGNORECASE)
 _COMMENT = re.compile(r"(?<!\\)#.*")
 _NOT_A_KEY = r"(?![A-Za-z]++\s*+=)"
@@ -32,6 +34,17 @@ class Statement(NamedTuple):
     line: int
     settings: dict[str, str]  # keys in lower case, in the line's order
     ends_abruptly: bool  # the text stops here, with no line end
+
+    @property
+    def kind(self) -> str:
+        """The first key."""
+        return next(iter(self.settings))
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the text stops in the middle of a value."""
+        last = next(reversed(self.settings.values()))
+        return self.ends_abruptly and (not last or last.endswith((",", "-")))
 
     def error(self, problem: str, remedy: str | None) -> InputError:
         return InputError(problem, file=self.file, place=f"line {self.line}", remedy=remedy)
@@ -66,6 +79,17 @@ class _Spent:
 def statements(text: str, source: Source) -> Iterator[Statement]:
     """The settings of a file and of those that it includes, in order."""
     return _statements(text, source, (source.file,), _Spent())
+
+
+def check_keys(line: Statement, known: Sequence[str], what: str) -> None:
+    spelling = {key.lower(): key for key in known}
+    for key in line.settings:
+        if key not in spelling:
+            near = get_close_matches(key[:40], spelling, n=1)
+            raise line.error(
+                f"{key[:40]!r} is not a key of {what}",
+                f"Did you mean {spelling[near[0]]}?" if near else f"Use {', '.join(known)}.",
+            )
 
 
 def _statements(
