@@ -45,7 +45,8 @@ def discover(
 ) -> None:
     """Read topology files of any known format as one cluster, and show what may slow a job.
 
-    With no FILE, ask this machine's own tools. A FILE of - is standard input. The exit status
+    With no FILE, ask this machine's own tools. A FILE of - is standard input, and
+    HOSTLIST=FILE says which nodes have the inside that FILE shows. The exit status
     is 0 even with findings, and 2 on bad input.
 
     \b
@@ -82,20 +83,24 @@ def discover(
             output.complain(f"Warning: {warning}")
 
 
-def _path(name: str) -> Path:
-    return Path(_STANDARD_INPUT if name == "-" else name)
+def _path(name: str) -> str:
+    return name[:-1] + _STANDARD_INPUT if _is_dash(name) else name
+
+
+def _is_dash(name: str) -> bool:
+    return name == "-" or name.endswith("=-")
 
 
 def _check_names(inputs: Sequence[str], out: str | None) -> None:
     if "" in (*inputs, out):
         raise InputError("a file name is empty", remedy="Check for an unset shell variable.")
-    if inputs.count("-") > 1:
+    if sum(map(_is_dash, inputs)) > 1:
         raise InputError("standard input can be read only once", remedy="Give - once.")
     if out is None or out == "-" or not os.path.isfile(out):  # noqa: PTH113 - never raises
         return
-    for name in inputs:
+    for name in (*inputs, *(each.partition("=")[2] for each in inputs)):
         with suppress(OSError):  # the reader says what is wrong with it
-            if _path(name).samefile(out):
+            if Path(_path(name)).samefile(out):
                 raise InputError(
                     "is an input, and --out would overwrite it",
                     file=out,

@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from rankplan.hostlist import format_cpu_list
+from rankplan.hostlist import compress, format_cpu_list
 from rankplan.report.cluster.affinity import affinity_findings, names_by_type, not_judged
 from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
 from rankplan.report.screen import Line, Tone
 from rankplan.report.words import aligned, clip, count, hostlist, listed, printable
-from rankplan.spec.cluster import Cluster, NodeType
+from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster, NodeType
 
 _TREE_LINES = 40
 _MOST_CHILDREN = (_TREE_LINES, 16, 8, 4, 3, 2, 1)  # the first that fits is shown
@@ -34,8 +34,7 @@ def cluster_screen(cluster: Cluster, width: int = 80) -> list[Line]:
     top = hierarchy(cluster)
     members = names_by_type(cluster)
     findings = [finding.message for finding in affinity_findings(cluster)]
-    repeated = set(findings)
-    warnings = [warning for warning in cluster.warnings if warning not in repeated]
+    warnings = [warning for warning in cluster.warnings if not warning.startswith(AFFINITY_PREFIX)]
     shown_types = list(enumerate(cluster.node_types))[:_MOST_ROWS]
     more_types = len(cluster.node_types) - len(shown_types)
     sections: tuple[Iterable[Line], ...] = (
@@ -125,7 +124,7 @@ def _children(branch: Branch, margin: str | None, most: int, width: int) -> Line
         text = f"{last if ends else middle}{name}  {size}"
         if child.nodes:
             text += "  directly: " if child.children else "  "
-            text += hostlist(child.nodes, max(width - len(text), 8))
+            text = _with_names(text, child.nodes, width)
         yield Line(text)
         below = "" if margin is None else margin + ("   " if ends else "│  ")
         yield from _children(child, below, most, width)
@@ -141,7 +140,14 @@ def _short(name: str) -> str:
 
 
 def _with_names(text: str, names: Sequence[str], width: int) -> str:
-    return text + hostlist(names, max(width - len(text), 8))
+    whole = text + compress(names)
+    if len(whole) <= width:
+        return whole
+    room = max(width - len(text), 8)
+    rest = f" +{len(names) - 1:,} more" if len(names) > 1 else ""
+    if len(names[0]) + len(rest) > room:  # the end of a long name is what tells it apart
+        return f"{text}…{names[0][-max(room - len(rest) - 1, 1) :]}{rest}"
+    return text + hostlist(names, room)
 
 
 def _node_sets(cluster: Cluster, top: Branch, width: int) -> Lines:
