@@ -170,6 +170,13 @@ def test_the_quick_yaml_reader_gives_back_what_a_library_wrote():
     assert plain_yaml(as_yaml(listed(*sample()))) == listed(*sample())
 
 
+def test_a_misspelt_kind_is_not_dropped_silently():
+    stray = node("b", {"kubernetes.io/hostname": "b"}, kind="Nod")
+    cluster = cluster_of(node("a", kind="NODE"), stray)
+    assert [one.name for one in cluster.nodes] == ["a"]
+    assert "b (Nod)" in cluster.warnings[-1]
+
+
 def test_kueue_topology():
     assert kubernetes.kueue_levels(TOPOLOGY) == ("row", "rack")
     assert kubernetes.kueue_levels(as_yaml(*sample())) is None

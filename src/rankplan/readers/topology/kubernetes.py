@@ -115,6 +115,8 @@ def _cluster(dump: Dump, given: tuple[str, ...], text: str) -> Cluster:
         warnings.append(_unplaced(unplaced, keys))
     if failed := [node.name for node in nodes if has_failed_gpus(node)]:
         warnings.append(f"Fewer GPUs are allocatable than are installed on {some(failed)}.")
+    if dump.strays:
+        warnings.append(f"Left out, as their kind is not Node: {some(dump.strays)}.")
     if dump.has_more_pages:
         warnings.append(f"The list has a continue token, so nodes may be missing: use {_COMMAND}.")
     return Cluster(

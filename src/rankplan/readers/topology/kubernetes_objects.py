@@ -4,6 +4,7 @@ import msgspec
 
 from rankplan.errors import InputError
 from rankplan.readers.located import place_at
+from rankplan.readers.topology.kubernetes_labels import HOSTNAME
 from rankplan.readers.topology.structured import decode_all
 
 Texts = dict[str, str | int | None]
@@ -67,6 +68,7 @@ class Dump(msgspec.Struct, frozen=True):
     nodes: list[KubeNode]
     topologies: dict[tuple[str, ...], str]  # a Kueue Topology's name by its levels
     has_more_pages: bool
+    strays: list[str]  # objects with a node's host name label, but of another kind
 
 
 def read_dump(text: str) -> Dump:
@@ -74,6 +76,7 @@ def read_dump(text: str) -> Dump:
     documents = decode_all(text, Object)
     nodes: list[KubeNode] = []
     topologies = {}
+    strays = []
     for document in documents:
         # kubectl sorts keys, so a list's kind comes last; YAML has no other sign of its end.
         if document.items and document.api_version and not (document.kind or "").endswith("List"):
@@ -84,15 +87,16 @@ def read_dump(text: str) -> Dump:
             )
         implied = (document.kind or "").removesuffix("List") or "Node"
         for item in [document] if document.items is None else document.items:
-            kind, metadata = item.kind or implied, item.metadata or Metadata()
+            kind, metadata = (item.kind or implied).title(), item.metadata or Metadata()
             if kind == "Topology":
                 levels = (item.spec or Spec()).levels or ()
                 topologies[tuple(level.node_label for level in levels)] = metadata.name or "unnamed"
             elif kind == "Node" and item.kind != "List" and item.kind != "NodeList":
                 nodes.append(_node(item, metadata, len(nodes) + 1))
-    return Dump(
-        nodes, topologies, any(one.metadata and one.metadata.next_page for one in documents)
-    )
+            elif HOSTNAME in (metadata.labels or ()):
+                strays.append(f"{metadata.name} ({item.kind})")
+    more = any(one.metadata and one.metadata.next_page for one in documents)
+    return Dump(nodes, topologies, more, strays)
 
 
 def _node(item: Object, metadata: Metadata, number: int) -> KubeNode:

@@ -39,7 +39,8 @@ def _mapping(text: str) -> dict[str, Any]:
             continue
         column = len(spaces)
         if waiting and column + bool(dash) > stack[-1][0]:
-            stack[-1][1][waiting] = opened = [] if dash else {}
+            opened: object = [] if dash else {}
+            stack[-1][1][waiting] = opened
             stack.append((column, opened))
         while stack[-1][0] > column or (not dash and type(stack[-1][1]) is list):
             stack.pop()
