@@ -1,11 +1,10 @@
 """A `cluster` section that names files."""
 
+import msgspec
 import pytest
 
 from rankplan.errors import InputError
-from rankplan.readers.hardware import ClusterSection, resolve_hardware, sources
-from rankplan.readers.topology import read_cluster
-from rankplan.readers.topology.merge import merge
+from rankplan.readers.hardware import ClusterSection, resolve_hardware
 from rankplan.spec.cluster import Cluster, GpuSlot, Node, NodeType
 
 TREE = """\
@@ -21,16 +20,12 @@ def kind(count, islands=None, gpu=None):
 
 
 @pytest.fixture
-def resolve(tmp_path, monkeypatch):
-    """Resolves keys beside tree.conf and a file "described" that reads as given."""
+def resolve(tmp_path):
+    """Resolves keys beside tree.conf and a saved cluster in the file "described"."""
     (tmp_path / "tree.conf").write_text(TREE)
-    (tmp_path / "described").touch()
 
     def run(described=None, **keys):
-        def read(path):
-            return path.name, described if path.name == "described" else read_cluster([path])
-
-        monkeypatch.setattr(sources, "read_cluster", lambda paths: merge(list(map(read, paths))))
+        (tmp_path / "described").write_bytes(msgspec.json.encode(described))
         hardware, defaults = resolve_hardware(ClusterSection(**keys), tmp_path, needs_rates=False)
         return hardware, {default.key: default.value for default in defaults}
 

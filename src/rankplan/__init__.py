@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from rankplan.errors import InputError
 
 if TYPE_CHECKING:
-    from rankplan.api import Plan, plan
+    from rankplan.api import Plan, discover, plan
+    from rankplan.spec.cluster import Cluster
 
-__all__ = ["InputError", "Plan", "plan"]
+__all__ = ["Cluster", "InputError", "Plan", "discover", "plan"]
 
 # Imported on first use, so that `rankplan --help` does not wait for NumPy.
-_MODULES = {"Plan": "api", "plan": "api"}
+_MODULES = {"Cluster": "spec.cluster", "Plan": "api", "discover": "api", "plan": "api"}
 
 
 def __getattr__(name: str) -> object:

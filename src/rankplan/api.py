@@ -1,7 +1,7 @@
 """Wires the stages together. What `rankplan` itself exports is the public API."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ import msgspec
 from rankplan.folder import write_folder
 from rankplan.launch import check_launchable, launch_files
 from rankplan.readers.job import read_job
+from rankplan.readers.topology import read_cluster, read_options, split_hosts
 from rankplan.report import plan_files
+from rankplan.report.cluster.affinity import affinity_findings
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
+from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster
 from rankplan.spec.job import Serving
 from rankplan.spec.plan import Outcome
 
@@ -33,6 +36,28 @@ def write_outcome(outcome: Outcome, folder: str | os.PathLike[str]) -> list[Path
     if outcome.job.launch and outcome.placement:
         files |= {f"launch/{name}": text for name, text in launch_files(outcome).items()}
     return write_folder(Path(folder), files)
+
+
+def discover_cluster(
+    paths: Sequence[str | os.PathLike[str]],
+    labels: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    host_names: str | os.PathLike[str] | None = None,
+) -> Cluster:
+    options = read_options(labels, exclude, Path(host_names) if host_names else None)
+    if paths:
+        cluster = read_cluster([split_hosts(os.fspath(path)) for path in paths], options)
+    else:
+        from rankplan.readers.topology.live import discover_here
+
+        cluster = discover_here(options)
+    found = tuple(AFFINITY_PREFIX + each.message for each in affinity_findings(cluster))
+    return msgspec.structs.replace(cluster, warnings=cluster.warnings + found)
+
+
+def discover(*paths: str | os.PathLike[str]) -> Cluster:
+    """The cluster that these topology files describe; with none, what this machine's tools show."""
+    return discover_cluster(paths)
 
 
 class Plan:

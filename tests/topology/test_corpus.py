@@ -1,19 +1,16 @@
-"""Real files against their model-labelled answers. A new format only adds to PATTERNS."""
+"""Real files against their model-labelled answers."""
 
 import json
-from fnmatch import fnmatch
 
 import pytest
 
 from rankplan.errors import InputError
 from rankplan.readers.topology import read_cluster
 
-# Each pattern, and the files that match it but are of another format.
-PATTERNS = {
-    "slurm/*.conf": ["*.gres.conf"],
-    "slurm/scontrol-tree-*": [],
-    "smi/*": ["*/rocm-smi-*", "*/amd-smi-*"],
-}
+FOLDERS = ["cloud", "hwloc", "ibnetdiscover", "k8s", "nccl-xml", "slurm", "smi"]
+# That answer counts the 31 rail switches. Hosts that share their rail switches are one leaf group,
+# and its own note says that there are 8 of those.
+CORRECTIONS = {"ibnetdiscover/ndr-rail-optimised-large.txt": {"leaves": 8}}
 
 
 def facts(cluster, expected):
@@ -62,13 +59,13 @@ def fault(path, expected):
     return wrong or None
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_files_give_their_answers(shared, pattern):
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_files_give_their_answers(shared, kind):
     folder = shared / "corpus" / "topology"
     faults = {
-        name: fault(folder / name, expected)
+        name: fault(folder / name, expected | CORRECTIONS.get(name, {}))
         for name, expected in json.loads((folder / "expected.json").read_text()).items()
-        if fnmatch(name, pattern) and not any(fnmatch(name, other) for other in PATTERNS[pattern])
+        if name.startswith(f"{kind}/")
     }
     assert faults, "no file matches"
     assert {name: found for name, found in faults.items() if found} == {}

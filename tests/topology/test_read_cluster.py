@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from rankplan.errors import InputError
 from rankplan.hostlist import check_host_name
-from rankplan.readers.topology import FORMATS, parse_cluster
+from rankplan.readers.topology import parse_cluster
+from rankplan.readers.topology.formats import FORMATS, reader
 from rankplan.readers.topology.source import Source
 
 SAMPLES = {p.name: p.read_text() for p in sorted((Path(__file__).parent / "files").iterdir())}
@@ -24,7 +25,7 @@ SAVED = {
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_one_format_alone_claims_each_sample(sample):
-    assert sum(known.recognises(SAMPLES[sample]) for known in FORMATS.values()) == 1
+    assert sum(reader(name).recognises(SAMPLES[sample]) for name in FORMATS) == 1
 
 
 @pytest.mark.parametrize("how", SAVED)

@@ -11,7 +11,9 @@ from rankplan.spec.plan import Outcome
 
 # Column titles and IP interfaces. As an exact list they would match nothing, and NCCL would
 # quietly fall back to sockets.
-_NOT_AN_RDMA_DEVICE = re.compile(r"NIC\d+|(eth|ib|bond)\d+|en[opsP].*")
+_NOT_AN_RDMA_DEVICE = re.compile(
+    r"NIC\d+|(eth|ib|bond)\d+|en[opsP].*|hsi\d+|[0-9a-f]{4}:[0-9a-f:.]+"
+)
 
 
 def bindings_by_host(outcome: Outcome) -> dict[str, tuple[Binding, ...]]:

@@ -7,13 +7,14 @@ import msgspec
 from rankplan.spec.value import Value
 
 CLUSTER_FORMAT_VERSION = 1
+AFFINITY_PREFIX = "Affinity: "  # marks the warnings that are worked out from the cluster itself
 
 NvlinkKind = Literal["switch", "mesh", "pairs", "none"]
 # From a GPU to a NIC, nearest first, in the words of nvidia-smi.
 PciDistance = Literal["PIX", "PXB", "PHB", "NODE", "SYS"]
 
 
-class GpuSlot(Value, frozen=True, kw_only=True):
+class GpuSlot(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Where one GPU sits inside its node."""
 
     index: int
@@ -23,7 +24,7 @@ class GpuSlot(Value, frozen=True, kw_only=True):
     nic_distance: PciDistance | None = None
 
 
-class NodeType(Value, frozen=True, kw_only=True):
+class NodeType(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The inside of a node."""
 
     gpus: tuple[GpuSlot, ...]
@@ -33,7 +34,7 @@ class NodeType(Value, frozen=True, kw_only=True):
     gpu: str | None = None  # the GPU's product name, where the file gives one
 
 
-class Node(Value, frozen=True, gc=False):
+class Node(Value, frozen=True, gc=False, forbid_unknown_fields=True):
     name: str
     type: int | None = None  # an index into Cluster.node_types
     switches: tuple[str, ...] = ()  # nearest first; a name means one switch in the whole cluster
@@ -41,7 +42,7 @@ class Node(Value, frozen=True, gc=False):
     available: bool = True
 
 
-class Cluster(Value, frozen=True, kw_only=True):
+class Cluster(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = CLUSTER_FORMAT_VERSION
     nodes: tuple[Node, ...] = ()
     node_types: tuple[NodeType, ...] = ()

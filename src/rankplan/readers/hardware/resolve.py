@@ -17,6 +17,8 @@ from rankplan.spec.cluster import Cluster
 from rankplan.spec.hardware import FreeNode, Hardware
 from rankplan.spec.value import Default
 
+_COUNTED = "counted from the links in the fabric's files"
+
 
 def resolve_hardware(
     section: str | ClusterSection, folder: Path, *, needs_rates: bool
@@ -54,6 +56,7 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
     if interior.has_nvlink:
         cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
     intra_node, pcie, link_notes = links_in_node(section.links or LinksSection(), choice, interior)
+    section, rate_notes = _with_counted_rate(section, sources.cluster)
     inter_node, network_notes = link_between_nodes(section, choice, system, per_node)
     ratios, ratio_notes = _oversubscription(section, sources.cluster)
     hardware = Hardware(
@@ -67,10 +70,24 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
         pcie=pcie,
         inter_node=inter_node,
         oversubscription=ratios,
-        description=_describe(cluster, free, f"{per_node} {choice.gpu.name}"),
+        description=_describe(
+            cluster,
+            free,
+            f"{per_node} {choice.gpu.name}"
+            if choice.built_in
+            else f"{per_node} GPUs ({choice.gpu.name})",
+        ),
     )
     about_nodes = node_notes + gpu_notes + interior_notes + kind_notes + domain_notes
-    return hardware, about_nodes + link_notes + network_notes + ratio_notes
+    return hardware, about_nodes + link_notes + rate_notes + network_notes + ratio_notes
+
+
+def _with_counted_rate(section: ClusterSection, fabric: Cluster) -> tuple[ClusterSection, Notes]:
+    gbps = fabric.network_gbps_per_node
+    if section.network_gbps_per_node or not gbps:
+        return section, ()
+    note = Default("cluster.network_gbps_per_node", f"{gbps:g}", _COUNTED)
+    return replace(section, network_gbps_per_node=gbps), (note,)
 
 
 def _rack_domains(
@@ -98,6 +115,9 @@ def _oversubscription(section: ClusterSection, fabric: Cluster) -> tuple[tuple[f
         return (float(given),), ()
     if given:
         return tuple(map(float, given)), ()
+    if fabric.oversubscription:
+        ratios = ", ".join(f"{ratio:g}:1" for ratio in fabric.oversubscription)
+        return fabric.oversubscription, (Default("cluster.oversubscription", ratios, _COUNTED),)
     if len({node.switches[0] for node in fabric.nodes if node.switches}) < 2:
         return (), ()
     why = "the fabric's files do not give the capacity of the uplinks"

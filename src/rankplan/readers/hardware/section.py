@@ -80,7 +80,19 @@ class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
         _Texts | None, Meta(description="A file or files that say which node is on which switch.")
     ] = None
     node: Annotated[
-        _Texts | None, Meta(description="A file or files that describe the inside of a node.")
+        _Texts | None,
+        Meta(description="Files that describe the inside of a node, as FILE or HOSTLIST=FILE."),
+    ] = None
+    labels: Annotated[
+        _Texts | None,
+        Meta(description="The Kubernetes node labels of the switch tiers, outermost first."),
+    ] = None
+    exclude: Annotated[
+        _Texts | None,
+        Meta(description="Patterns of InfiniBand adapters and switches to leave out."),
+    ] = None
+    host_names: Annotated[
+        _Text | None, Meta(description="A file that maps cloud instance ids to host names.")
     ] = None
     available: Annotated[
         _Texts | None, Meta(description="The free nodes, as a hostlist. All of them by default.")

@@ -7,7 +7,7 @@ from rankplan.catalog import System, find_gpu, find_system, systems
 from rankplan.errors import InputError
 from rankplan.readers.hardware.notes import suggestion
 from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
-from rankplan.readers.topology import read_cluster
+from rankplan.readers.topology import read_cluster, read_options, split_hosts
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.value import Value
 
@@ -31,7 +31,11 @@ def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sour
             raise _unknown_system(name, base_place)
     paths += [_file(folder, name, "cluster.fabric") for name in listed(section.fabric)]
     paths += [_file(folder, name, "cluster.node") for name in listed(section.node)]
-    cluster = read_cluster(paths) if paths else Cluster()
+    names = (
+        _file(folder, section.host_names, "cluster.host_names")[1] if section.host_names else None
+    )
+    options = read_options(listed(section.labels), listed(section.exclude), names)
+    cluster = read_cluster(paths, options) if paths else Cluster()
     if section.fabric and not cluster.nodes:
         raise InputError(
             "the fabric names no nodes",
@@ -81,15 +85,15 @@ def _unknown_system(name: str, place: str) -> InputError:
     )
 
 
-def _file(folder: Path, name: str, place: str) -> Path:
-    path = folder / name
+def _file(folder: Path, name: str, place: str) -> tuple[str | None, Path]:
+    hosts, path = split_hosts(name, folder)
     if not _exists(path):
         raise InputError(
             f"there is no file {path}",
             place=place,
             remedy="Correct the path; in a job file it is relative to that file.",
         )
-    return path
+    return hosts, path
 
 
 def _exists(path: Path) -> bool:

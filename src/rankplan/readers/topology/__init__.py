@@ -1,65 +1,143 @@
-"""Reads topology files, telling each one's format by its content.
-
-A format is a module with a cheap `recognises(text)` and a pure `parse(text, source)` that gives a
-`Cluster`, and a line in `FORMATS`. It imports heavy libraries inside `parse`.
-"""
+"""Reads a site's topology files into one cluster. The only part that touches them."""
 
 import os.path
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+
+import msgspec
 
 from rankplan.errors import InputError
-from rankplan.readers.text import read_text, unwrap_paste
-from rankplan.readers.topology import nvidia_smi, topology_conf
-from rankplan.readers.topology.merge import merge
-from rankplan.readers.topology.source import Source
-from rankplan.spec.cluster import Cluster
+from rankplan.hostlist import expand
+from rankplan.readers.text import decode_text, read_text, unwrap_paste
+from rankplan.readers.topology import formats
+from rankplan.readers.topology.merge import Part, merge
+from rankplan.readers.topology.source import Options, Source
+from rankplan.spec.cluster import Cluster, Node
+from rankplan.spec.value import Value
 
-# Above what the largest format needs, yet small enough to refuse a wrong file at once.
-MAX_FILE_BYTES = 8 * 2**20
-
-
-class Format(Protocol):
-    def recognises(self, text: str) -> bool: ...
-
-    def parse(self, text: str, source: Source) -> Cluster: ...
+_KUBERNETES, _AWS = "kubectl get nodes", "AWS describe-instance-topology"
+_START_BYTES = 2**18
 
 
-# The first format that recognises a text reads it.
-FORMATS: Mapping[str, Format] = {
-    "Slurm topology.conf": topology_conf,
-    "nvidia-smi topo -m": nvidia_smi,
-}
+class _File(Value, frozen=True):
+    name: str
+    format: str
+    text: str
+    hosts: str | None  # the nodes whose inside it describes, where the user named them
 
 
-def read_cluster(paths: Sequence[Path]) -> Cluster:
+def split_hosts(argument: str, folder: Path = Path()) -> tuple[str | None, Path]:
+    """A file may be given as HOSTLIST=FILE, to say which nodes are like that inside."""
+    hosts, equals, name = argument.partition("=")
+    if equals and name and "/" not in hosts and not os.path.exists(folder / argument):  # noqa: PTH110
+        return hosts, folder / name
+    return None, folder / argument
+
+
+def read_cluster(
+    paths: Sequence[Path | tuple[str | None, Path]], options: Options | None = None
+) -> Cluster:
     """The one cluster that these files describe together."""
-    return merge([(str(path), _read_file(path)) for path in paths])
+    files = [_load(*(each if isinstance(each, tuple) else (None, each))) for each in paths]
+    options = _with_what_files_say(options or Options(), files)
+    parts = [Part(file.name, file.format, _parse(file, options)) for file in files]
+    return merge(_without_answered_warnings(parts))
 
 
 def parse_cluster(text: str, source: Source) -> Cluster:
     """The cluster in one text of any known format, as a tool printed it or a person pasted it."""
     text = unwrap_paste(text)
-    for known in FORMATS.values():
-        if known.recognises(text):
-            try:
-                return known.parse(text, source)
-            except InputError as error:
-                raise error.within(file=source.file) from None
-    raise InputError(
-        "this is in no known topology format" if text.strip() else "there is nothing in it",
-        file=source.file,
-        remedy=f"Give one of these, whole: {'; '.join(FORMATS)}.",
-    )
+    return formats.parse_as(formats.format_of(text, source.file), text, source)
 
 
-def _read_file(path: Path) -> Cluster:
-    return parse_cluster(read_text(path, MAX_FILE_BYTES), Source(str(path), include=_read_included))
+def read_options(labels: Sequence[str], exclude: Sequence[str], host_names: Path | None) -> Options:
+    options = Options(labels=tuple(labels), exclude=tuple(exclude))
+    if host_names is None:
+        return options
+    from rankplan.readers.topology.aws import parse_host_names
+
+    text = unwrap_paste(read_text(host_names, formats.LARGEST_BYTES))
+    return replace(options, host_names=parse_host_names(text, str(host_names)))
+
+
+def _limit_bytes(path: Path) -> int:
+    """Only some formats run large, so a wrong file is refused by its start."""
+    with suppress(OSError, ValueError):  # reading the file names the cause
+        if path.is_file() and path.stat().st_size > formats.USUAL_BYTES:
+            with path.open("rb") as file, suppress(InputError):
+                return formats.limit_bytes(unwrap_paste(decode_text(file.read(_START_BYTES))))
+            return formats.USUAL_BYTES
+    return formats.LARGEST_BYTES
+
+
+def _load(hosts: str | None, path: Path) -> _File:
+    text = unwrap_paste(read_text(path, _limit_bytes(path)))
+    return _File(str(path), formats.format_of(text, str(path)), text, hosts)
+
+
+def _with_what_files_say(options: Options, files: Sequence[_File]) -> Options:
+    """A Kueue Topology names the labels of a node list, and a node list names cloud instances."""
+    listings = [file for file in files if file.format == _KUBERNETES]
+    if not listings or len(files) == 1:
+        return options
+    from rankplan.readers.topology import kubernetes
+
+    labels, names = options.labels, dict[str, str]()
+    for file in listings:
+        try:
+            labels = labels or kubernetes.kueue_levels(file.text) or ()
+            if any(other.format == _AWS for other in files):
+                names |= kubernetes.instance_names(file.text)
+        except InputError as error:
+            raise error.within(file=file.name) from None
+    return replace(options, labels=labels, host_names={**names, **options.host_names})
+
+
+def _parse(file: _File, options: Options) -> Cluster:
+    cluster = formats.parse_as(file.format, file.text, Source(file.name, options, _read_included))
+    if file.hosts is None:
+        return cluster
+    if cluster.nodes or len(cluster.node_types) != 1:
+        raise InputError(
+            "only a file that describes the inside of one node can be given to hosts",
+            file=file.name,
+            remedy=f"Remove {file.hosts[:40]}= before its name.",
+        )
+    try:
+        nodes = tuple(Node(name, type=0) for name in dict.fromkeys(expand(file.hosts)))
+    except InputError as error:
+        raise error.within(file=file.name, place="the hosts before its name") from None
+    return msgspec.structs.replace(cluster, nodes=nodes)
+
+
+def _without_answered_warnings(parts: list[Part]) -> list[Part]:
+    """A file may warn of a gap that another one fills."""
+    if len(parts) == 1:
+        return parts
+    from rankplan.readers.topology import aws, gres_conf, kubernetes
+
+    def warns(part: Part, prefix: str) -> bool:
+        return any(each.startswith(prefix) for each in part.cluster.warnings)
+
+    def has_cores(part: Part) -> bool:
+        return any(slot.cpus for kind in part.cluster.node_types for slot in kind.gpus)
+
+    fills: dict[str, Callable[[Part], bool]] = {
+        aws.MORE_PAGES: lambda part: part.format == _AWS,
+        kubernetes.NO_NODES: lambda part: part.format == _KUBERNETES,
+        kubernetes.NO_LABELS: lambda part: any(node.switches for node in part.cluster.nodes),
+        gres_conf.SLURM_CORES: has_cores,
+    }
+    for prefix, fill in fills.items():
+        if any(fill(part) and not warns(part, prefix) for part in parts):
+            parts = [part.without_warnings(prefix) for part in parts]
+    return parts
 
 
 def _read_included(name: str, beside: str) -> tuple[str, str]:
     path = Path(beside).parent / name
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 - never raises
         raise InputError("it is not a plain file")  # a pipe would keep us waiting
-    return str(path), unwrap_paste(read_text(path, MAX_FILE_BYTES))
+    return str(path), unwrap_paste(read_text(path, formats.USUAL_BYTES))

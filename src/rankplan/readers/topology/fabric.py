@@ -150,9 +150,9 @@ def _add_tier(tier: Sequence[Switch], above: dict[str, str], void: set[str]) -> 
     ]
     names = list(alike.values())
     warnings = []
-    for group in _overlapping(served):
+    for group in overlapping(served):
         members = [name for index in group for name in names[index]]
-        joint = _joint_name(members)
+        joint = joint_name(members)
         for name in (*members, *(top for index in group for top in served[index])):
             if name != joint:
                 above[name] = joint
@@ -164,7 +164,7 @@ def _add_tier(tier: Sequence[Switch], above: dict[str, str], void: set[str]) -> 
     return warnings
 
 
-def _overlapping(sets: Sequence[frozenset[str]]) -> list[list[int]]:
+def overlapping(sets: Sequence[frozenset[str]]) -> list[list[int]]:
     """The indices of the sets, grouped where a chain of shared members links them."""
     holders: defaultdict[str, list[int]] = defaultdict(list)
     for index, members in enumerate(sets):
@@ -186,7 +186,7 @@ def _overlapping(sets: Sequence[frozenset[str]]) -> list[list[int]]:
     return groups
 
 
-def _joint_name(names: Sequence[str]) -> str:
+def joint_name(names: Sequence[str]) -> str:
     # No listed switch has a bracket in its name, so this one is new.
     if len(names) == 1:
         return names[0]

@@ -27,6 +27,7 @@ _OPENING = re.compile(
 )
 _CONTINUED = re.compile(r"(?im)^[ \t]*+nodename[ \t]*+=.*\\\s++name[ \t]*+=")
 _LINKS = re.compile(rf"(?:-1|[0-9]{{1,3}})(?:,(?:-1|[0-9]{{1,3}})){{0,{MAX_GPUS - 1}}}")
+SLURM_CORES = "Cores in gres.conf are Slurm's own numbers"
 _INSTEAD = "Give the output of `nvidia-smi topo -m`, `amd-smi topology` or lstopo"
 
 
@@ -157,7 +158,7 @@ def _node_type(gpus: Sequence[_Gpu], warnings: list[str]) -> NodeType:
     gpus, links = _by_links(gpus, warnings)
     if any(gpu.cpus for gpu in gpus):
         warnings.append(
-            "Cores in gres.conf are Slurm's own numbers. They match Linux's CPU numbers only "
+            f"{SLURM_CORES}. They match Linux's CPU numbers only "
             "where those run socket by socket, and leave out second threads, so binding to them "
             f"may be wrong. {_INSTEAD} to be sure."
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankplan.hostlist import natural_key
-from rankplan.readers.topology.fabric import MAX_TIERS, _joint_name, _overlapping
+from rankplan.readers.topology.fabric import MAX_TIERS, joint_name, overlapping
 from rankplan.readers.topology.ib_groups import Group
 
 
@@ -93,7 +93,7 @@ def _climb(
             frozenset(switch for at in members for switch in above[at]),
             sum(min(branches[at].offered_gbps, up_gbps[at]) for at in members),
         )
-        for members in _overlapping(above)
+        for members in overlapping(above)
         if above[members[0]]
     ]
     return parents, _worst(zip(branches, up_gbps, strict=True))
@@ -108,14 +108,14 @@ def _join_sideways(
 ) -> list[float]:
     """Adds a last tier over trees that cables join without a switch above, as in a mesh."""
     switches = list(wiring.trunks)
-    islands = _overlapping([frozenset((switch, *wiring.trunks[switch])) for switch in switches])
+    islands = overlapping([frozenset((switch, *wiring.trunks[switch])) for switch in switches])
     island_of = {switches[at]: str(number) for number, each in enumerate(islands) for at in each}
     reach: defaultdict[str, set[str]] = defaultdict(set)
     for group, path in zip(groups, paths, strict=True):
         reach[path[-1]].update(island_of[leaf] for leaf in group.leaves)
     tops = list(reach)
     joined = [
-        each for each in _overlapping([frozenset(reach[top]) for top in tops]) if len(each) > 1
+        each for each in overlapping([frozenset(reach[top]) for top in tops]) if len(each) > 1
     ]
     # No switch has a bracket in its name, and joint names hold a plus or two dots.
     over = {tops[at]: f"[fabric{number}]" for number, each in enumerate(joined, 1) for at in each}
@@ -142,6 +142,6 @@ def _worst(uplinks: Iterable[tuple[_Branch, float]]) -> float:
 
 
 def _name(switches: Iterable[str], wiring: Wiring, taken: Counter[str]) -> str:
-    name = _joint_name(sorted((wiring.names[switch] for switch in switches), key=natural_key))
+    name = joint_name(sorted((wiring.names[switch] for switch in switches), key=natural_key))
     taken[name] += 1
     return name if taken[name] == 1 else f"{name}+{taken[name]}"

@@ -18,6 +18,8 @@ from rankplan.readers.topology.structured import place_of
 from rankplan.spec.cluster import Cluster, GpuSlot, Node, NodeType
 
 _KIND = r"""kind(?<!\wkind)["'\u201d]?\s*+:\s*+["'\u201c]?"""
+NO_NODES = "A Kueue Topology lists label keys and holds no nodes"
+NO_LABELS = "No node carries a network topology label"
 _COMMAND = "`kubectl get nodes -o json`"
 _OUT_OF_SERVICE = frozenset(
     f"node.kubernetes.io/{state}"
@@ -36,7 +38,7 @@ def parse(text: str, source: Source) -> Cluster:
         return _cluster(dump, given or (), text)
     if not dump.topologies:
         raise InputError("it lists no nodes", remedy=f"Give the output of {_COMMAND}.")
-    warning = f"A Kueue Topology lists label keys and holds no nodes: give {_COMMAND} with it."
+    warning = f"{NO_NODES}: give {_COMMAND} with it."
     return Cluster(warnings=(warning,))
 
 
@@ -149,7 +151,7 @@ def _unplaced(names: Sequence[str], keys: schemes.Keys) -> str:
     if keys:
         return f"The place of {some(names)} is unknown: they lack the label {keys[-1]}."
     return (
-        "No node carries a network topology label, so the place of every node is unknown. "
+        f"{NO_LABELS}, so the place of every node is unknown. "
         "If the site has labels of its own, name them or add its Kueue Topology."
     )
 

@@ -2,78 +2,163 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.hostlist import MAX_NAMES
+from rankplan.readers.topology.node_types import combined, distinct_kinds, may_be_one, with_interior
 from rankplan.spec.cluster import Cluster, Node, NodeType
+from rankplan.spec.value import Value
 
-T = TypeVar("T")
+_OF_THE_FABRIC = (
+    "network_gbps_per_node",
+    "oversubscription",
+    "rails",
+    "switch_labels",
+    "nvlink_domain_label",
+)
 
 
-def merge(parts: Sequence[tuple[str, Cluster]]) -> Cluster:
-    """One cluster from (file, cluster) pairs. Files may add to each other, but not disagree."""
-    types: dict[NodeType, int] = {}
+class Part(Value, frozen=True):
+    """What one file or tool says."""
+
+    file: str
+    format: str
+    cluster: Cluster
+
+    def without_warnings(self, prefix: str) -> "Part":
+        kept = tuple(each for each in self.cluster.warnings if not each.startswith(prefix))
+        return replace(self, cluster=replace(self.cluster, warnings=kept))
+
+
+def merge(parts: Sequence[Part]) -> Cluster:
+    """Files may add to each other, but not disagree."""
+    if len(parts) == 1:
+        return parts[0].cluster
+    parts = _one_name_a_switch(parts)
+    _check_nesting(parts)
+    nodes, types = _joined_nodes(parts)
+    # Only the file's name: warnings reach the plan, which must not depend on its folder.
+    warnings = [
+        f"{PurePath(part.file).name}: {each}" for part in parts for each in part.cluster.warnings
+    ]
+    # A file that describes a node's inside without naming the node speaks for every node.
+    unnamed = [part for part in parts if not part.cluster.nodes]
+    kinds = distinct_kinds((p.format, kind) for p in unnamed for kind in p.cluster.node_types)
+    own = {at: None if at is None else types[at] for at in dict.fromkeys(n.type for n in nodes)}
+    final = {at: with_interior(kind, kinds, own.values()) for at, kind in own.items()}
+    used = [kind for kind in final.values() if kind]
+    enriched = [kind for at, kind in final.items() if kind and kind != own[at]]
+    unused = [k for k in kinds if k not in used and not any(may_be_one(k, e) for e in enriched)]
+    if unused and nodes:
+        warnings.append(
+            f"The files describe {len({*used, *unused})} kinds of node but not which node is of "
+            "which kind. Give each file as HOSTLIST=FILE."
+        )
+    listed = list(dict.fromkeys([*used, *unused]))
+    number = {at: listed.index(kind) if kind else None for at, kind in final.items()}
+    facts: dict[str, Any] = {
+        key: value
+        for part in reversed(parts)
+        for key in _OF_THE_FABRIC
+        if (value := getattr(part.cluster, key))
+    }
+    return Cluster(
+        nodes=tuple(_of_type(node, number[node.type]) for node in nodes),
+        node_types=tuple(listed),
+        warnings=tuple(dict.fromkeys(warnings)),
+        **facts,
+    )
+
+
+def _of_type(node: Node, number: int | None) -> Node:
+    return node if node.type == number else replace(node, type=number)
+
+
+def _one_name_a_switch(parts: Sequence[Part]) -> list[Part]:
+    """Two tools name the same switches differently. Where they group alike, the first names."""
+    paths: dict[str, tuple[str, ...]] = {}
+    settled: list[Part] = []
+    for part in parts:
+        placed = [node for node in part.cluster.nodes if node.switches]
+        pairs = {(node.switches, paths[node.name]) for node in placed if node.name in paths}
+        renamed = dict(pairs)
+        another_tool = all(earlier.format != part.format for earlier in parts[: len(settled)])
+        if another_tool and pairs and len(pairs) == len(renamed) == len(set(renamed.values())):
+            nodes = (
+                replace(n, switches=renamed.get(n.switches, n.switches)) for n in part.cluster.nodes
+            )
+            part = replace(part, cluster=replace(part.cluster, nodes=tuple(nodes)))
+        paths = {n.name: n.switches for n in part.cluster.nodes if n.switches} | paths
+        settled.append(part)
+    return settled
+
+
+def _joined_nodes(parts: Sequence[Part]) -> tuple[list[Node], list[NodeType]]:
+    types: list[NodeType] = []
     nodes: dict[str, Node] = {}
-    warnings: list[str] = []
-    for file, part in parts:
-        numbers = [types.setdefault(kind, len(types)) for kind in part.node_types]
-        for node in part.nodes:
-            if node.type is not None and numbers[node.type] != node.type:
-                node = replace(node, type=numbers[node.type])
-            known = nodes.get(node.name)
-            nodes[node.name] = node if known is None else _join(known, node, file)
+    joint: dict[tuple[int, int], int] = {}
+    for part in parts:
+        first = len(types)
+        types += part.cluster.node_types
+        for node in part.cluster.nodes:
+            node = node if node.type is None else _of_type(node, first + node.type)
+            if (known := nodes.get(node.name)) is not None:
+                number = known.type if node.type is None else node.type
+                if known.type is not None and node.type is not None:
+                    if (pair := (known.type, node.type)) not in joint:
+                        joint[pair] = len(types)
+                        types.append(_joint_type(types[pair[0]], types[pair[1]], node, part.file))
+                    number = joint[pair]
+                node = replace(_joined(known, node, part.file), type=number)
+            nodes[node.name] = node
         if len(nodes) > MAX_NAMES:
             raise InputError(
                 f"the files hold more than {MAX_NAMES:,} nodes",
-                file=file,
+                file=part.file,
                 remedy="Give only the files of the cluster to plan on.",
             )
-        # Only the file's name: warnings reach the plan, which must not depend on its folder.
-        origin = f"{PurePath(file).name}: " if len(parts) > 1 else ""
-        warnings += [origin + warning for warning in part.warnings]
-    if len(parts) > 1:
-        _check_nesting(parts)
-    joined = tuple(nodes.values())
-    # A file that describes a node's inside without naming the node speaks for every node.
-    if any(part.node_types and not part.nodes for _, part in parts):
-        if len(types) == 1:
-            joined = tuple(replace(node, type=0) for node in joined)
-        elif any(node.type is None for node in joined):
-            warnings.append(
-                f"The files describe {len(types)} kinds of node but not which node is of which "
-                "kind, so those nodes have no type."
-            )
-    return Cluster(nodes=joined, node_types=tuple(types), warnings=tuple(dict.fromkeys(warnings)))
+    return list(nodes.values()), types
 
 
-def _join(known: Node, new: Node, file: str) -> Node:
-    def agreed(what: str, earlier: T | None, later: T | None) -> T | None:
-        if earlier is not None and later is not None and earlier != later:
-            raise InputError(
-                f"node {new.name} has {what} {later} here but {earlier} in an earlier file",
-                file=file,
-                remedy="Correct one of the two files, or leave one out.",
-            )
-        return later if earlier is None else earlier
+def _disagreement(node: Node, later: str, earlier: str, file: str) -> InputError:
+    return InputError(
+        f"node {node.name} has {later} here but {earlier} in an earlier file",
+        file=file,
+        remedy="Correct one of the two files, or leave one out.",
+    )
 
-    agreed("the switches", " > ".join(known.switches) or None, " > ".join(new.switches) or None)
+
+def _joint_type(earlier: NodeType, later: NodeType, node: Node, file: str) -> NodeType:
+    if not may_be_one(earlier, later):
+        now, before = (f"{len(kind.gpus)} {kind.gpu or 'GPUs'}" for kind in (later, earlier))
+        raise _disagreement(node, now, before, file)
+    return combined(earlier, later)
+
+
+def _joined(known: Node, new: Node, file: str) -> Node:
+    for what, earlier, later in (
+        ("the switches", " > ".join(known.switches), " > ".join(new.switches)),
+        ("NVLink domain", known.nvlink_domain, new.nvlink_domain),
+    ):
+        if earlier and later and earlier != later:
+            raise _disagreement(new, f"{what} {later}", earlier, file)
     return replace(
         known,
-        type=agreed("node type", known.type, new.type),
         switches=known.switches or new.switches,
-        nvlink_domain=agreed("NVLink domain", known.nvlink_domain, new.nvlink_domain),
+        nvlink_domain=known.nvlink_domain or new.nvlink_domain,
         available=known.available and new.available,
     )
 
 
-def _check_nesting(parts: Sequence[tuple[str, Cluster]]) -> None:
+def _check_nesting(parts: Sequence[Part]) -> None:
     """A name means one switch, so the same switches lie above it in every file."""
     seen: dict[str, tuple[tuple[str, ...], str]] = {}
-    for file, part in parts:
-        for path in dict.fromkeys(node.switches for node in part.nodes):
+    for part in parts:
+        file = part.file
+        for path in dict.fromkeys(node.switches for node in part.cluster.nodes):
             for tier, switch in enumerate(path):
                 above = path[tier + 1 :]
                 earlier, other = seen.setdefault(switch, (above, file))

@@ -1,0 +1,38 @@
+"""What the benchmarks share."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+RANKPLAN = [str(Path(sys.executable).with_name("rankplan"))]
+
+
+def best_s(*actions, repeats=5):
+    """Each action's least time. They take turns, so that a busy moment hits all alike."""
+    least = [float("inf")] * len(actions)
+    for _ in range(repeats):
+        for at, action in enumerate(actions):
+            start = time.perf_counter()
+            action()
+            least[at] = min(least[at], time.perf_counter() - start)
+    return least
+
+
+def running(*command):
+    """An action that runs a whole command."""
+    return lambda: subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+
+
+def tree_conf(nodes, leaf_nodes=32, spine_leaves=16):
+    """A three-tier topology.conf that lists every name, dealt over the leaves."""
+    leaves = nodes // leaf_nodes
+    lines = [
+        f"SwitchName=leaf{leaf} Nodes=" + ",".join(f"gpu{n:06}" for n in range(leaf, nodes, leaves))
+        for leaf in range(leaves)
+    ]
+    spines = -(-leaves // spine_leaves)
+    for spine in range(spines):
+        last = min((spine + 1) * spine_leaves, leaves) - 1
+        lines.append(f"SwitchName=spine{spine} Switches=leaf[{spine * spine_leaves}-{last}]")
+    return "\n".join([*lines, f"SwitchName=core Switches=spine[0-{spines - 1}]", ""])
