@@ -12,6 +12,7 @@ DP_OUTERMOST: RankOrder = ("tp", "cp", "pp", "dp")
 
 class Framework(Value, frozen=True, kw_only=True):
     order: RankOrder = PP_OUTERMOST
+    other_orders: tuple[RankOrder, ...] = ()  # that a flag selects
     axes: tuple[Axis, ...] = AXES
     zero_stages: tuple[int, ...] = (0, 1, 2, 3)
     zero_stages_with_pp: tuple[int, ...] = (0, 1)
@@ -22,7 +23,7 @@ class Framework(Value, frozen=True, kw_only=True):
 
 
 FRAMEWORKS: dict[FrameworkName, Framework] = {
-    "megatron": Framework(interleaves=True),
+    "megatron": Framework(other_orders=(DP_OUTERMOST,), interleaves=True),
     "torchtitan": Framework(zero_stages=(2, 3), zero_stages_with_pp=(2,), interleaves=True),
     "deepspeed": Framework(
         sequence_parallel=False, context_exchange="all_to_all", gradient_bytes=2
@@ -41,4 +42,4 @@ ENGINE_ORDERS: dict[EngineName, RankOrder] = {
 def rank_order(workload: Serving | Training) -> RankOrder:
     if isinstance(workload, Serving):
         return ENGINE_ORDERS[workload.engine]
-    return FRAMEWORKS[workload.framework].order
+    return workload.rank_order or FRAMEWORKS[workload.framework].order

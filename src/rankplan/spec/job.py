@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.layout import Pins
+from rankplan.spec.layout import Pins, RankOrder
 from rankplan.spec.model import Model
 from rankplan.spec.precision import Precision
 from rankplan.spec.value import Default, Value
@@ -60,6 +60,7 @@ class Training(Value, frozen=True, kw_only=True, tag="train", tag_field="kind"):
     precision: Precision
     flash_attention: bool = True
     overlap: bool = True
+    rank_order: RankOrder | None = None  # None: the framework's default
 
 
 class Launch(Value, frozen=True, kw_only=True):

@@ -121,6 +121,50 @@ class FailureDomain(Value, frozen=True, kw_only=True):
     leaves: tuple[str, ...]
 
 
+class LinkLoad(Value, frozen=True, kw_only=True):
+    """The busiest link of one kind, over one training step and in its busier direction."""
+
+    kind: str  # nvlink, pcie, nic, or the uplink of a switch tier: uplink0 is a leaf's
+    link: str  # in words
+    gb: float
+    busy_s: float
+
+
+class Bottleneck(Value, frozen=True, kw_only=True):
+    """The link that limits the axis whose traffic the step waits longest for."""
+
+    axis: Axis
+    kind: str
+    link: str
+    exposed_s: float
+
+
+class Baseline(Value, frozen=True, kw_only=True):
+    """The selected layout under one way of ordering the hosts."""
+
+    step_time_s: float
+    mfu: float
+    split_groups: int
+    leaves: int
+    bottleneck: Bottleneck | None
+    links: tuple[LinkLoad, ...]
+
+
+class OtherPolicy(Value, frozen=True, kw_only=True):
+    policy: Policy
+    layout: Layout
+    step_time_s: float
+    message: str
+
+
+class Loss(Value, frozen=True, kw_only=True):
+    """What still serves after the worst loss of one GPU, node or leaf."""
+
+    lost: str
+    replicas_left: int
+    capacity_share: float
+
+
 class PlacementRecord(Value, frozen=True, kw_only=True):
     """Of the selected layout or the one to measure; the lists are empty when there is neither."""
 
@@ -129,7 +173,10 @@ class PlacementRecord(Value, frozen=True, kw_only=True):
     hosts: tuple[str, ...] = ()
     violations: tuple[Violation, ...] = ()
     failure_domains: tuple[FailureDomain, ...] = ()
-    baselines: dict[str, dict[str, float]] = {}  # noqa: RUF012 (msgspec copies it)
+    # Training: host_name, topology_sort, round_robin and plan. msgspec copies the defaults.
+    baselines: dict[str, Baseline] = {}  # noqa: RUF012
+    other_policy: OtherPolicy | None = None  # when it would be over 1% faster
+    worst_loss: dict[str, Loss] = {}  # noqa: RUF012 - serving: gpu, node and, where known, leaf
     notes: tuple[str, ...] = ()
 
 
