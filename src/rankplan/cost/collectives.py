@@ -53,6 +53,7 @@ class Transfer(Value, frozen=True, kw_only=True):
     bytes: Num  # the whole tensor, as nccl-tests counts it
     count: Num  # per step, on one rank
     hidden_s: Num = 0.0  # compute that runs beside all `count` of them
+    both_ways: bool = False  # half of these sends go back the way that the others came
 
     @property
     def routes(self) -> tuple[Route, ...]:

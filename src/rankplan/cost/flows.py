@@ -9,7 +9,7 @@ from rankplan.cost.collectives import Pattern, Route
 from rankplan.cost.fabric import island_link, island_of_gpu
 from rankplan.spec.hardware import Hardware, Link
 from rankplan.spec.layout import Axis, Layout, RankOrder
-from rankplan.spec.placement import Floats, Ints, rank_groups
+from rankplan.spec.placement import Bools, Floats, Ints, rank_groups
 from rankplan.spec.value import Value
 
 SENDS: tuple[Pattern, ...] = ("chain", "loop")
@@ -30,6 +30,7 @@ class Groups(Value, frozen=True, eq=False):
     hosts: Ints  # a row of host positions for each kind of group, in rank order
     copies: Ints  # how many groups each row stands for
     split_in_node: Ints  # how many of those reach across the NVLink islands of one node
+    off_rail: Bools | None  # whether a row's GPUs are on other rails from host to host
 
 
 class Flows(Value, frozen=True, kw_only=True, eq=False):
@@ -39,6 +40,7 @@ class Flows(Value, frozen=True, kw_only=True, eq=False):
     source: Ints
     target: Ints
     share: Floats  # in units of what one rank puts on the wire
+    off_rail: Bools | None  # None where no flow has to change rails
     local: Link | None  # the slowest hop inside a node
 
 
@@ -67,7 +69,14 @@ def groups_along(seating: Seating, axes: tuple[Axis, ...], hardware: Hardware) -
         islands = island_of_gpu(hardware)[seating.gpu_of_rank[ranks]]
         crossing = (hosts[:, 1:] == hosts[:, :-1]) & (islands[:, 1:] != islands[:, :-1])
         split = np.add.reduceat(crossing.any(axis=1).astype(np.int64), starts)
-    return Groups(hosts[starts], np.diff(np.r_[starts, len(hosts)]), split)
+    off_rail = None
+    # Where NVLink joins the whole node, NCCL hops over it to the right rail first (PXN).
+    if hardware.cluster.rails and len(hardware.islands) > 1:
+        gpus = np.sort(seating.gpu_of_rank[ranks], axis=1)
+        rails = 1 + (np.diff(gpus) != 0).sum(axis=1)
+        on_first_host = (hosts == hosts[:, :1]).sum(axis=1)
+        off_rail = np.logical_or.reduceat(rails > on_first_host, starts)
+    return Groups(hosts[starts], np.diff(np.r_[starts, len(hosts)]), split, off_rail)
 
 
 def _visits(hosts: Ints, copies: Ints) -> _Visits:
@@ -139,6 +148,10 @@ def flows_of(route: Route, groups: Groups, hardware: Hardware) -> Flows:
     source, target, share = (np.concatenate(column) for column in zip(*edges, strict=True))
     leaves_host = (source != target) & (share > 0)
 
+    off_rail = None
+    if groups.off_rail is not None and groups.off_rail.any():
+        row = np.cumsum(visits.index == 0) - 1
+        off_rail = np.tile(groups.off_rail[row], len(edges))[leaves_host]
     sharing = visits.members[visits.members > 1]
     local = None
     if groups.split_in_node.any():
@@ -152,5 +165,6 @@ def flows_of(route: Route, groups: Groups, hardware: Hardware) -> Flows:
         source=source[leaves_host],
         target=target[leaves_host],
         share=share[leaves_host],
+        off_rail=off_rail,
         local=local,
     )

@@ -1,6 +1,7 @@
 """The load that flows put on each link, and the rate that the most loaded link allows.
 
-`nodes` holds one placement a row: the cluster node at each position of the host order.
+`nodes` holds one placement a row: the cluster node at each position of the host order. A load is
+in units of what one rank puts on the wire.
 """
 
 import numpy as np
@@ -12,6 +13,8 @@ from rankplan.spec.hardware import Link
 from rankplan.spec.placement import Bools, Floats, Ints
 from rankplan.units import GB, US
 
+Loads = tuple[Floats, Floats]  # what leaves, and what enters
+
 
 def sum_by(ids: Ints, weights: Floats | Ints, count: int) -> Floats:
     """Row by row, the sum of `weights` for each of `count` ids."""
@@ -21,48 +24,57 @@ def sum_by(ids: Ints, weights: Floats | Ints, count: int) -> Floats:
     return summed.reshape(rows, count).astype(np.float64, copy=False)
 
 
-def leaves_domain(flows: Flows, fabric: Fabric, nodes: Ints) -> Bools:
-    """Which flows take the network. The others stay on NVLink."""
+def takes_network(flows: Flows, fabric: Fabric, nodes: Ints) -> Bools:
+    """Which flows leave their NVLink domain; one row stands for all where they are alike."""
     if not fabric.nvlink_spans_nodes:
-        return np.ones((len(nodes), len(flows.source)), dtype=bool)
+        return np.ones((1, len(flows.source)), dtype=bool)
     domain = fabric.domain_of_node[nodes]
-    return np.not_equal(domain[:, flows.source], domain[:, flows.target])
+    return np.asarray(domain[:, flows.source] != domain[:, flows.target])
 
 
-def crossing_load(flows: Flows, unit: Ints, on_network: Bools, count: int) -> Floats:
-    """For each of `count` units (switches, say), the larger of what leaves and what enters."""
-    source, target = unit[:, flows.source], unit[:, flows.target]
-    crossing = flows.share * ((source != target) & on_network)
-    return np.maximum(sum_by(source, crossing, count), sum_by(target, crossing, count))
+def _crossing(
+    flows: Flows, unit: Ints, count: int, on_network: Bools, anyway: Bools | None = None
+) -> Loads:
+    """The load on the way out of and into each of `count` units, such as switches."""
+    source, target = unit.take(flows.source, axis=1), unit.take(flows.target, axis=1)
+    apart = source != target if anyway is None else (source != target) | anyway
+    row, flow = np.nonzero(apart & on_network)
+    share, cells = flows.share[flow], len(unit) * count
+    leaving, entering = (
+        np.bincount(row * count + ends[row, flow], share, cells)
+        .reshape(-1, count)
+        .astype(np.float64)
+        for ends in (source, target)
+    )
+    return leaving, entering
 
 
-def nic_load(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Floats:
-    """The load on the busiest GPU's share of the network.
+def nic_loads(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Loads:
+    """For each host, the load on its busiest GPU's share of the network.
 
     A send has its own GPU's NIC alone. A collective runs a channel through the NIC of every
     GPU that the job has in the NVLink domain or node.
     """
-    on_network = leaves_domain(flows, fabric, nodes)
-    if flows.pattern in SENDS:
-        return np.asarray(on_network.any(axis=1), dtype=np.float64)
-    if fabric.nvlink_spans_nodes:
-        unit, count = fabric.domain_of_node[nodes], int(fabric.domain_of_node.max()) + 1
-    else:  # every placement is alike
-        unit, count, on_network = np.arange(len(host_gpus))[None], len(host_gpus), on_network[:1]
-    gpus = np.maximum(sum_by(unit, host_gpus, count), 1)
-    busiest = (crossing_load(flows, unit, on_network, count) / gpus).max(axis=1)
-    return np.broadcast_to(busiest, len(nodes))
+    on_network, hosts = takes_network(flows, fabric, nodes), len(host_gpus)
+    if flows.pattern in SENDS or not fabric.nvlink_spans_nodes:
+        each_host = np.broadcast_to(np.arange(hosts), (len(on_network), hosts))
+        leaving, entering = _crossing(flows, each_host, hosts, on_network)
+        if flows.pattern in SENDS:
+            return np.minimum(leaving, 1), np.minimum(entering, 1)
+        return leaving / host_gpus, entering / host_gpus
+    domain, count = fabric.domain_of_node[nodes], int(fabric.domain_of_node.max()) + 1
+    gpus = np.maximum(sum_by(domain, host_gpus, count), 1)
+    leaving, entering = _crossing(flows, domain, count, on_network)
+    return np.take_along_axis(leaving / gpus, domain, 1), np.take_along_axis(
+        entering / gpus, domain, 1
+    )
 
 
-def uplink_loads(flows: Flows, fabric: Fabric, nodes: Ints) -> list[Floats]:
-    """Per tier, each switch's load on its way up."""
-    on_network = leaves_domain(flows, fabric, nodes)
-    return [
-        crossing_load(flows, tier.switch_of_node[nodes], on_network, len(tier.names))
-        if len(tier.names) > 1
-        else np.zeros((len(nodes), 1))
-        for tier in fabric.tiers
-    ]
+def uplink_loads(flows: Flows, fabric: Fabric, nodes: Ints, level: int) -> Loads:
+    """For each switch of a tier. A flow between two rails goes above the leaves even in one."""
+    tier, on_network = fabric.tiers[level], takes_network(flows, fabric, nodes)
+    off_rail = flows.off_rail if level == 0 else None
+    return _crossing(flows, tier.switch_of_node[nodes], len(tier.names), on_network, off_rail)
 
 
 def local_s_per_byte(flows: Flows, link: Link) -> float:
@@ -70,26 +82,36 @@ def local_s_per_byte(flows: Flows, link: Link) -> float:
     return (2 if flows.pattern == "tree" else 1) / (link.bandwidth_gb_s * GB)
 
 
+def _narrow_tiers(flows: Flows, fabric: Fabric) -> list[int]:
+    """An uplink that is as wide as all below it is never the most loaded link."""
+    ratios = fabric.hardware.oversubscription
+    return [
+        level
+        for level, tier in enumerate(fabric.tiers[: len(ratios)])
+        if ratios[level] > 1 and (len(tier.names) > 1 or flows.off_rail is not None)
+    ]
+
+
 def rate_of(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Rate:
     """The rate of a route under each placement. All groups send at once, and share the links."""
-    hardware = fabric.hardware
     s_per_byte, step_us = np.zeros(len(nodes)), np.zeros(len(nodes))
     if flows.local:
         s_per_byte += local_s_per_byte(flows, flows.local)
         step_us += flows.local.latency_us
     if len(flows.source):
-        on_network = leaves_domain(flows, fabric, nodes)
+        nvlink, network = fabric.hardware.intra_node, fabric.hardware.inter_node
+        on_network = takes_network(flows, fabric, nodes)
         on_nvlink = ~on_network.all(axis=1)
-        nvlink, network = hardware.intra_node, hardware.inter_node
+        busiest_nic = np.maximum(*nic_loads(flows, fabric, nodes, host_gpus)).max(axis=1)
         limits = [
-            s_per_byte,
             on_nvlink * local_s_per_byte(flows, nvlink),
-            nic_load(flows, fabric, nodes, host_gpus) / (network.bandwidth_gb_s * GB),
+            busiest_nic / (network.bandwidth_gb_s * GB),
         ]
-        if fabric.blocking:
-            loads = zip(uplink_loads(flows, fabric, nodes), fabric.tiers, strict=True)
-            limits += [(load / tier.uplink_bytes_s).max(axis=1) for load, tier in loads]
-        s_per_byte = np.max(limits, axis=0)
-        latencies = [on_nvlink * nvlink.latency_us, on_network.any(axis=1) * network.latency_us]
-        step_us = np.max([step_us, *latencies], axis=0)
+        for level in _narrow_tiers(flows, fabric):
+            load = np.maximum(*uplink_loads(flows, fabric, nodes, level))
+            limits.append((load / fabric.tiers[level].uplink_bytes_s).max(axis=1))
+        for limit in limits:
+            s_per_byte = np.maximum(s_per_byte, limit)
+        step_us = np.maximum(step_us, on_nvlink * nvlink.latency_us)
+        step_us = np.maximum(step_us, on_network.any(axis=1) * network.latency_us)
     return Rate(flows.ranks, flows.hosts, s_per_byte, step_us * US)

@@ -1,19 +1,21 @@
 """Host orders worth pricing. Generation only: `scores` decides between them."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from rankplan.cost.fabric import Fabric
-from rankplan.cost.flows import Seating
 from rankplan.place.blocks import Step, arrange, choose
+from rankplan.place.columns import whole_columns
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.place.seating import host_extents
-from rankplan.spec.layout import AXES
+from rankplan.spec.layout import AXES, Layout, RankOrder
 from rankplan.spec.placement import Ints
 from rankplan.spec.value import Value
 
 MOST_POOLS_OF_A_KIND = 4
+MOST_ENTRIES = 2**17  # orders × hosts
 
 
 class Packing(Value, frozen=True, eq=False):
@@ -23,16 +25,14 @@ class Packing(Value, frozen=True, eq=False):
     steps: tuple[Step, ...]
 
 
-def _packings(seating: Seating, width: int) -> Iterator[Packing]:
+def _packings(layout: Layout, order: RankOrder, width: int) -> Iterator[Packing]:
     """Tiles of some stages by many replicas: from whole pipelines down to single stages."""
-    hosts = int(seating.host_of_rank[-1]) + 1
-    extents = host_extents(seating.layout, seating.order, width)
-    grid, index = (
-        (extents, np.arange(hosts)) if extents else (seating.layout, np.arange(hosts) * width)
-    )
-    tp, cp, pp, dp = (index // grid.stride(a, seating.order) % grid.degree(a) for a in AXES)
+    extents, hosts = host_extents(layout, order, width), np.arange(-(-layout.gpus // width))
+    # Where groups and hosts do not line up, a host goes by its first rank.
+    grid, index = (extents, hosts) if extents else (layout, hosts * width)
+    tp, cp, pp, dp = (index // grid.stride(axis, order) % grid.degree(axis) for axis in AXES)
     for stages in range(grid.pp, 0, -1):
-        if grid.pp % stages == 0 and (stages in (1, grid.pp) or grid.dp > 1):
+        if grid.pp % stages == 0 and (stages == grid.pp or grid.dp > 1):
             positions = np.lexsort((tp, cp, pp % stages, dp, pp // stages))
             steps = (Step(grid.tp, DOMAIN), Step(grid.cp, LEAF), Step(stages, LEAF))
             yield Packing(positions, steps if extents else ())
@@ -59,21 +59,24 @@ def _widest_uplinks(pool: Pool, fabric: Fabric, hosts: int) -> Iterator[Pool]:
         yield pool.take(width >= least)
 
 
-def host_orders(seating: Seating, width: int, pool: Pool, fabric: Fabric) -> Ints:
-    """One order a row. The first packs whole pipelines into the fewest leaves."""
-    hosts = int(seating.host_of_rank[-1]) + 1
+def host_orders(layout: Layout, order: RankOrder, width: int, pool: Pool, fabric: Fabric) -> Ints:
+    """One order a row, of nodes that each take `width` ranks."""
+    packings, hosts = list(_packings(layout, order, width)), -(-layout.gpus // width)
     pools = [pool]
     if hosts < len(pool):
         pools += _fewest_switches(pool, hosts)
         pools += _widest_uplinks(pool, fabric, hosts) if fabric.blocking else ()
-    orders: dict[bytes, Ints] = {}
-    for packing in _packings(seating, width):
-        for level in (LEAF, DOMAIN) if fabric.nvlink_spans_nodes else (LEAF,):
-            steps = [Step(step.count, min(step.level, level)) for step in packing.steps]
-            for part in pools:
-                order = np.empty(hosts, dtype=np.int64)
-                order[packing.positions] = arrange(choose(part, steps, hosts, level), steps)
-                orders.setdefault(order.tobytes(), order)
-        if not fabric.known.any() and not fabric.nvlink_spans_nodes:
-            return pool.nodes[None, :hosts]  # all orders are alike, so keep the plain one
-    return np.array(list(orders.values()))
+    levels = (LEAF, DOMAIN) if fabric.nvlink_spans_nodes else (LEAF,)
+    # The whole pool with every packing comes first, so a huge job loses only the finer choices.
+    tried = list(itertools.product(pools, levels, packings))
+    orders = np.empty(
+        (min(len(tried), max(MOST_ENTRIES // hosts, len(packings))), hosts), dtype=np.int64
+    )
+    for row, (part, level, packing) in zip(orders, tried, strict=False):
+        steps = [Step(step.count, min(step.level, level)) for step in packing.steps]
+        row[packing.positions] = arrange(choose(part, steps, hosts, level), steps)
+    found = list(orders)
+    grid = host_extents(layout, order, width)
+    if grid and (nodes := whole_columns(pool, grid)) is not None:
+        found.append(nodes[np.argsort(packings[0].positions)])
+    return np.array(list({each.tobytes(): each for each in found}.values()))

@@ -37,6 +37,9 @@ class Scores(Value, frozen=True, kw_only=True, eq=False):
     switches: Ints  # a row for each tier, leaves first
     ring_entries: Floats  # how often DP rings enter a switch
 
+    def of(self, order: int) -> "Scores":
+        return Scores(**{key: getattr(self, key)[..., [order]] for key in self.__struct_fields__})
+
 
 def traffic_of(seating: Seating, routes: Iterable[Route], fabric: Fabric) -> Traffic:
     routes, hardware = tuple(routes), fabric.hardware
@@ -67,18 +70,35 @@ def _ring_entries(traffic: Traffic, switches: list[Ints]) -> Floats:
     return entries
 
 
-def score(traffic: Traffic, fabric: Fabric, nodes: Ints, price: Price) -> Scores:
+def split_groups(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Ints:
+    """A row for each of BOUNDED_AXES, and a column for each order."""
     split = np.zeros((len(BOUNDED_AXES), len(nodes)), dtype=np.int64)
     for row, axis in enumerate(BOUNDED_AXES):
         if groups := traffic.groups.get((axis,)):
             split[row] = count_split(axis, groups, fabric, nodes)
+    return split
+
+
+def _least(keys: Iterable[Ints | Floats], count: int) -> Ints:
+    left = np.arange(count)
+    for values in keys:
+        left = left[values[left] <= values[left].min() * (1 + EQUALLY_FAST)]
+    return left
+
+
+def least_split(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Ints:
+    """The rows of `nodes` that `boundaries` would go on to time."""
+    return _least(split_groups(traffic, fabric, nodes), len(nodes))
+
+
+def score(traffic: Traffic, fabric: Fabric, nodes: Ints, price: Price) -> Scores:
     switches = [tier.switch_of_node[nodes] for tier in fabric.tiers]
     used = [
         (sum_by(ids, np.ones(1), len(tier.names)) > 0).sum(axis=1)
         for ids, tier in zip(switches, fabric.tiers, strict=True)
     ]
     return Scores(
-        split=split,
+        split=split_groups(traffic, fabric, nodes),
         time_s=np.broadcast_to(price(rates_of(traffic, fabric, nodes)), len(nodes)),
         switches=np.array(used),
         ring_entries=_ring_entries(traffic, switches),
@@ -89,7 +109,9 @@ def best(scores: Scores, policy: Policy) -> int:
     """The first of the best. `fastest` looks at the boundaries only among equally fast orders."""
     split, time = list(scores.split), [scores.time_s]
     leading = [*split, *time] if policy == "boundaries" else [*time, *split]
-    left = np.arange(len(scores.time_s))
-    for values in (*leading, *scores.switches, scores.ring_entries):
-        left = left[values[left] <= values[left].min() * (1 + EQUALLY_FAST)]
-    return int(left[0])
+    return int(_least([*leading, *scores.switches, scores.ring_entries], len(scores.time_s))[0])
+
+
+def joined(parts: list[Scores]) -> Scores:
+    fields = Scores.__struct_fields__
+    return Scores(**{key: np.concatenate([getattr(p, key) for p in parts], -1) for key in fields})

@@ -1,25 +1,94 @@
 """How a training job's ranks fill its hosts: consecutive ranks on ascending GPUs."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from rankplan.cost.flows import Seating
 from rankplan.place.blocks import join, single_nodes
-from rankplan.place.pool import DOMAIN, Pool
+from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Layout, RankOrder
+from rankplan.spec.placement import Ints
+from rankplan.spec.value import Value
+
+Gpus = tuple[int, ...]
 
 
-def ranks_per_host(hardware: Hardware, pool: Pool, layout: Layout) -> int:
-    """A whole node, less any GPUs that would cut a TP group in two and can be spared."""
-    whole = hardware.gpus_per_node
-    even = whole - whole % layout.tp if layout.tp < whole else whole
-    enough = even * len(pool) >= layout.gpus
-    return min(even if enough else whole, layout.gpus)
+class Seats(Value, frozen=True, eq=False):
+    """The GPUs that a layout may take on each free node."""
+
+    pool: Pool  # only nodes that have some, and only full ones if those are enough
+    gpus: tuple[Gpus, ...]  # for each of the pool's gpu_sets
+    width: int  # on a full node
+
+    @property
+    def counts(self) -> Ints:
+        return np.array([len(gpus) for gpus in self.gpus], dtype=np.int64)[self.pool.gpus]
 
 
-def consecutive(layout: Layout, order: RankOrder, width: int) -> Seating:
-    host_of_rank, gpu_of_rank = np.divmod(np.arange(layout.gpus), width)
-    return Seating(layout, order, host_of_rank, gpu_of_rank)
+def _whole_groups(free: Gpus, islands: tuple[Gpus, ...], tp: int) -> Gpus:
+    """The free GPUs, less those that would cut a TP group in two."""
+    parts = [[gpu for gpu in free if gpu in island] for island in islands]
+    parts = parts if tp <= max(map(len, islands)) else [list(free)]
+    return tuple(sorted(gpu for part in parts for gpu in part[: len(part) - len(part) % tp]))
+
+
+def seats_of(hardware: Hardware, pool: Pool, layout: Layout) -> Seats:
+    nodes_with = np.bincount(pool.gpus, minlength=len(pool.gpu_sets))
+    usable = [_whole_groups(free, hardware.islands, layout.tp) for free in pool.gpu_sets]
+    if nodes_with @ [len(gpus) for gpus in usable] < layout.gpus:
+        usable = list(pool.gpu_sets)
+    width = min(max(map(len, usable)), layout.gpus)
+    seats = Seats(pool, tuple(gpus[:width] for gpus in usable), width)
+    if len(usable) == 1:
+        return seats
+    full = seats.counts == width
+    kept = full if full.sum() * width >= layout.gpus else seats.counts > 0
+    return Seats(pool.take(kept), seats.gpus, width)
+
+
+def seated(layout: Layout, order: RankOrder, seats: Seats, nodes: Ints) -> tuple[Seating, Ints]:
+    """The ranks on `nodes` in this order, and as many of the nodes as they fill."""
+    set_of_node = np.zeros(seats.pool.nodes.max() + 1, dtype=np.int64)
+    set_of_node[seats.pool.nodes] = seats.pool.gpus
+    table = np.full((len(seats.gpus), seats.width), -1)
+    for row, gpus in enumerate(seats.gpus):
+        table[row, : len(gpus)] = gpus
+    on_host = table[set_of_node[nodes[: layout.gpus]]].ravel()
+    taken = np.flatnonzero(on_host >= 0)[: layout.gpus]
+    hosts = taken // seats.width
+    return Seating(layout, order, hosts, on_host[taken]), nodes[: hosts[-1] + 1]
+
+
+def dealt(seating: Seating) -> Seating:
+    """The same GPUs, with the ranks dealt round the hosts like cards."""
+    turn = np.argsort(runs(seating.host_of_rank)[0], kind="stable")
+    hosts, gpus = seating.host_of_rank[turn], seating.gpu_of_rank[turn]
+    return Seating(seating.layout, seating.order, hosts, gpus)
+
+
+def bundles(seats: Seats) -> dict[int, list[int]]:
+    """Partly free nodes that make a full one between them, by position in the pool.
+
+    Each bundle is filed under its first node, and is from one leaf where that can be done.
+    """
+    counts = seats.counts.tolist()
+    found: dict[int, list[int]] = {}
+    left = sorted(
+        (at for at, n in enumerate(counts) if n < seats.width), key=lambda at: -counts[at]
+    )
+    for unit in (seats.pool.levels[LEAF].tolist(), [0] * len(counts)):
+        waiting: dict[tuple[int, int], list[list[int]]] = defaultdict(list)  # by unit and room left
+        for at in left:
+            rooms = (n for n in range(counts[at], seats.width) if waiting[unit[at], n])
+            room = next(rooms, seats.width)
+            bundle = waiting[unit[at], room].pop() if room < seats.width else []
+            waiting[unit[at], room - counts[at]].append([*bundle, at])
+        found |= {each[0]: each for (_, room), all_ in waiting.items() if not room for each in all_}
+        bundled = {at for each in found.values() for at in each}
+        left = [at for at in left if at not in bundled]
+    return found
 
 
 def host_extents(layout: Layout, order: RankOrder, width: int) -> Layout | None:
@@ -36,12 +105,13 @@ def host_extents(layout: Layout, order: RankOrder, width: int) -> Layout | None:
 
 def tp_stays_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout) -> bool:
     """Whether the free nodes can keep every TP group inside one NVLink domain."""
-    tp, width = layout.tp, ranks_per_host(hardware, pool, layout)
-    if tp <= width:
-        island_of = {gpu: island for island in hardware.islands for gpu in island}
-        first_of_group = all(island_of[gpu] is island_of[gpu - gpu % tp] for gpu in range(width))
-        return width % tp == 0 and first_of_group
-    if tp % width or len(hardware.islands) > 1:
+    tp, seats = layout.tp, seats_of(hardware, pool, layout)
+    if tp <= seats.width:
+        groups = (gpus[at : at + tp] for gpus in seats.gpus for at in range(0, len(gpus), tp))
+        islands = [set(island) for island in hardware.islands]
+        return all(len(g) == tp and any(island >= set(g) for island in islands) for g in groups)
+    if tp % seats.width or len(hardware.islands) > 1:
         return False
-    groups, _ = join(single_nodes(pool), tp // width, [pool.levels[DOMAIN]])
-    return len(groups) * tp >= layout.gpus
+    full = seats.pool.take(seats.counts == seats.width)
+    whole, _ = join(single_nodes(full), tp // seats.width, [full.levels[DOMAIN]])
+    return len(whole) * tp >= layout.gpus

@@ -1,16 +1,30 @@
 """Choose a training job's nodes and their order."""
 
-from collections.abc import Iterable
+import numpy as np
+from msgspec.structs import replace
 
 from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
+from rankplan.cost.flows import Seating
+from rankplan.place import plain, refine
 from rankplan.place.orders import host_orders
 from rankplan.place.pool import Pool
-from rankplan.place.scores import Price, best, rates_of, score, traffic_of
-from rankplan.place.seating import consecutive, ranks_per_host
+from rankplan.place.scores import (
+    EQUALLY_FAST,
+    Price,
+    Scores,
+    Traffic,
+    best,
+    joined,
+    least_split,
+    rates_of,
+    score,
+    traffic_of,
+)
+from rankplan.place.seating import Seats, bundles, host_extents, seated, seats_of
 from rankplan.spec.job import Policy
 from rankplan.spec.layout import Layout, RankOrder
-from rankplan.spec.placement import Placement
+from rankplan.spec.placement import Ints, Placement
 from rankplan.spec.value import Value
 
 
@@ -18,26 +32,102 @@ class Request(Value, frozen=True, kw_only=True, eq=False):
     layout: Layout
     order: RankOrder
     policy: Policy
-    routes: Iterable[Route]
+    routes: tuple[Route, ...]
     price: Price
+    thorough: bool = True  # search beyond the packed orders, where those may not be the best
 
 
 class Placed(Value, frozen=True, eq=False):
     placement: Placement
+    traffic: Traffic
     rates: Rates
+    fastest_s: float  # of any order tried, whatever its boundaries
 
 
-def place_training(request: Request, pool: Pool, fabric: Fabric) -> Placed:
-    width = ranks_per_host(fabric.hardware, pool, request.layout)
-    seating = consecutive(request.layout, request.order, width)
-    traffic = traffic_of(seating, request.routes, fabric)
-    orders = host_orders(seating, width, pool, fabric)
-    hosts = orders[best(score(traffic, fabric, orders, request.price), request.policy)]
+def _placed(traffic: Traffic, hosts: Ints, fabric: Fabric, fastest_s: float) -> Placed:
+    seating = traffic.seating
     placement = Placement(
-        layout=request.layout,
-        order=request.order,
+        layout=seating.layout,
+        order=seating.order,
         hosts=hosts,
         host_of_rank=seating.host_of_rank,
         gpu_of_rank=seating.gpu_of_rank,
     )
-    return Placed(placement, rates_of(traffic, fabric, hosts[None]))
+    return Placed(placement, traffic, rates_of(traffic, fabric, hosts[None]), fastest_s)
+
+
+def as_placed(placement: Placement, routes: tuple[Route, ...], fabric: Fabric) -> Placed:
+    """A placement that was decided elsewhere."""
+    ranks = placement.host_of_rank, placement.gpu_of_rank
+    traffic = traffic_of(Seating(placement.layout, placement.order, *ranks), routes, fabric)
+    return _placed(traffic, placement.hosts, fabric, np.inf)
+
+
+def _is_optimal(
+    request: Request, traffic: Traffic, fabric: Fabric, hosts: Ints, own: Scores
+) -> bool:
+    """Packing is exact where groups line up with hosts and no uplink slows the order down."""
+    width = int(traffic.host_gpus[0])
+    if fabric.nvlink_spans_nodes or not host_extents(request.layout, request.order, width):
+        return False
+    unblocked = replace(fabric, hardware=replace(fabric.hardware, oversubscription=()))
+    least_s = request.price(rates_of(traffic, unblocked, hosts[None]))[0]
+    # With CP groups split as well as PP's, or under `fastest`, other orders may split fewer.
+    exact = not own.split[1:].all() if request.policy == "boundaries" else not own.split.any()
+    return bool(exact and own.time_s[0] <= least_s * (1 + EQUALLY_FAST))
+
+
+def _refined(request: Request, traffic: Traffic, pool: Pool, fabric: Fabric, hosts: Ints) -> Ints:
+    def pick(orders: Ints) -> int:
+        bounded = request.policy == "boundaries"
+        rows = least_split(traffic, fabric, orders) if bounded else np.arange(len(orders))
+        return int(rows[best(score(traffic, fabric, orders[rows], request.price), request.policy)])
+
+    return refine.refined(hosts, refine.classes_of(pool, fabric), pick)
+
+
+def _on_full_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
+    """Every order seats the ranks alike, so their flows are worked out once."""
+    layout, pool = request.layout, seats.pool
+    seating, first = seated(layout, request.order, seats, pool.nodes)
+    traffic = traffic_of(seating, request.routes, fabric)
+    if not fabric.known.any() and not fabric.nvlink_spans_nodes:
+        return _placed(traffic, first, fabric, np.inf)  # all orders are alike
+    orders = host_orders(layout, request.order, seats.width, pool, fabric)
+    if request.policy == "fastest":
+        orders = np.vstack([orders, plain.by_topology(pool, fabric)[: len(first)]])
+    scores = score(traffic, fabric, orders, request.price)
+    chosen = best(scores, request.policy)
+    hosts, small = orders[chosen], len(first) <= refine.MOST_HOSTS
+    if (
+        small
+        and request.thorough
+        and not _is_optimal(request, traffic, fabric, hosts, scores.of(chosen))
+    ):
+        hosts = _refined(request, traffic, pool, fabric, hosts)
+    if len(seats.gpus) > 1:  # the nodes have equally many free GPUs, but not the same ones
+        traffic = traffic_of(seated(layout, request.order, seats, hosts)[0], request.routes, fabric)
+    return _placed(traffic, hosts, fabric, float(scores.time_s.min()))
+
+
+def _on_ragged_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
+    """Partly free nodes are packed in bundles, and each order is then priced as it really is."""
+    layout, pool, bundled = request.layout, seats.pool, bundles(seats)
+    units = pool.take(
+        np.union1d(np.flatnonzero(seats.counts == seats.width), list(bundled)).astype(np.int64)
+    )
+    members = {int(pool.nodes[first]): pool.nodes[each].tolist() for first, each in bundled.items()}
+    orders = [pool.nodes, plain.by_topology(pool, fabric)]
+    if len(units) * seats.width >= layout.gpus:
+        for order in host_orders(layout, request.order, seats.width, units, fabric).tolist():
+            orders.append(np.array([node for unit in order for node in members.get(unit, [unit])]))
+    seatings = [seated(layout, request.order, seats, order) for order in orders]
+    tried = [(traffic_of(seating, request.routes, fabric), hosts) for seating, hosts in seatings]
+    scores = joined([score(each, fabric, hosts[None], request.price) for each, hosts in tried])
+    return _placed(*tried[best(scores, request.policy)], fabric, float(scores.time_s.min()))
+
+
+def place_training(request: Request, pool: Pool, fabric: Fabric) -> Placed:
+    seats = seats_of(fabric.hardware, pool, request.layout)
+    ragged = (seats.counts < seats.width).any()
+    return (_on_ragged_nodes if ragged else _on_full_nodes)(request, seats, fabric)

@@ -48,6 +48,14 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     def __len__(self) -> int:
         return len(self.tp)
 
+    @classmethod
+    def of(cls, layout: Layout) -> "Layouts":
+        """One training layout, with all of its settings."""
+        values = msgspec.structs.asdict(layout) | {
+            "recompute": RECOMPUTES.index(layout.recompute or "none")
+        }
+        return cls(**{key: np.array([value]) for key, value in values.items()})
+
     def take(self, rows: Ints | Bools) -> "Layouts":
         return Layouts(**{key: getattr(self, key)[rows] for key in self.__struct_fields__})
 

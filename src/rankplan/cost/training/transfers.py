@@ -50,13 +50,14 @@ def pp_transfers(case: Case, layouts: Layouts, busy_s: Num) -> list[Transfer]:
     count = 2 * layouts.virtual_stages * case.micro_batches(layouts) * (layouts.pp > 1)
     interleaved = layouts.virtual_stages > 1
     return [
-        Transfer(kind="send", axes=("pp",), bytes=size, count=count * ~interleaved),
+        Transfer(kind="send", axes=("pp",), bytes=size, count=count * ~interleaved, both_ways=True),
         # Only an interleaved schedule has another chunk to work on while it waits.
         Transfer(
             kind="send_round",
             axes=("pp",),
             bytes=size,
             count=count * interleaved,
+            both_ways=True,
             hidden_s=busy_s / 2 * case.training.overlap,
         ),
     ]

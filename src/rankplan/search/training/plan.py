@@ -8,8 +8,8 @@ from rankplan.cost.training.step import mfu
 from rankplan.place import failures
 from rankplan.place.binding import bind
 from rankplan.place.boundaries import violations
+from rankplan.place.training import Placed
 from rankplan.search.common import (
-    Site,
     domain_of,
     gpu_budget,
     position_notes,
@@ -17,12 +17,20 @@ from rankplan.search.common import (
     site_of,
 )
 from rankplan.search.training import explain
+from rankplan.search.training.baselines import baselines, gain_note
 from rankplan.search.training.remedies import remedies_for
 from rankplan.search.training.screen import Screened, reasons_of, screen
-from rankplan.search.training.timing import Timed, time_degree_sets
+from rankplan.search.training.timing import (
+    Timed,
+    Timer,
+    faster_without_boundaries,
+    time_degree_sets,
+    timer_of,
+)
+from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Training
 from rankplan.spec.placement import Binding, Placement
-from rankplan.spec.plan import Outcome, PlacementRecord, PlanRecord, TrainingCandidate
+from rankplan.spec.plan import OtherPolicy, Outcome, PlacementRecord, PlanRecord, TrainingCandidate
 
 
 def _candidate(job: Job, case: Case, screened: Screened, timed: Timed) -> TrainingCandidate:
@@ -60,34 +68,56 @@ def _ranked(candidates: list[TrainingCandidate]) -> list[int]:
     return sorted(range(len(candidates)), key=ranking)
 
 
+def _other_policy(timer: Timer, timed: list[Timed], top: TrainingCandidate) -> OtherPolicy | None:
+    faster = faster_without_boundaries(timer, timed, top.step_time_s)
+    if faster is None:
+        return None
+    layout = timer.screened.space.layouts.at(faster.row)
+    message = (
+        f"With placement.policy: fastest, {layout.label} would take an estimated "
+        f"{faster.step_s:.3g} s a step, {top.step_time_s / faster.step_s - 1:.1%} faster, by "
+        "letting groups leave their boundaries."
+    )
+    return OtherPolicy(policy="fastest", layout=layout, step_time_s=faster.step_s, message=message)
+
+
 def _placement_record(
-    job: Job, site: Site, placement: Placement, bindings: tuple[tuple[Binding, ...], ...]
+    timer: Timer, placed: Placed, bindings: tuple[tuple[Binding, ...], ...]
 ) -> PlacementRecord:
+    job, site, placement = timer.job, timer.site, placed.placement
     hosts, cluster = placement.hosts.tolist(), job.hardware.cluster
+    compared = baselines(timer.case, placement.layout, placed, site)
     return PlacementRecord(
         policy=job.policy,
         rank_order=placement.order,
         hosts=tuple(cluster.nodes[node].name for node in hosts),
         violations=violations(placement, site.fabric),
         failure_domains=failures.whole_job(placement, bindings, cluster),
-        notes=position_notes(site, hosts),
+        baselines=compared,
+        notes=(gain_note(compared), *position_notes(site, hosts)),
     )
 
 
-def plan_training(job: Job, training: Training) -> Outcome:
+def plan_training(job: Job, training: Training, fixed: Placement | None = None) -> Outcome:
+    """With `fixed`, the job pins that placement's layout, and it is priced as it stands."""
     case, site = case_of(job, training), site_of(job.hardware)
     screened = screen(job, case, site)
-    timed = time_degree_sets(job, case, site, screened)
+    timer = timer_of(job, case, site, screened)
+    timed = time_degree_sets(timer, fixed)
     unranked = [_candidate(job, case, screened, each) for each in timed]
     ranked = _ranked(unranked)
     candidates, placed = [unranked[at] for at in ranked], timed[ranked[0]].placed
     top = candidates[0]
 
-    placement = replace(placed.placement, layout=top.layout) if placed else None
-    bindings = bind(placement, job.hardware.cluster) if placement else ()
-    where = PlacementRecord(policy=job.policy, rank_order=case.framework.order)
-    if placement:
-        where = _placement_record(job, site, placement, bindings)
+    placement = None
+    bindings: tuple[tuple[Binding, ...], ...] = ()
+    where = PlacementRecord(policy=job.policy, rank_order=rank_order(training))
+    if placed:
+        placement = replace(placed.placement, layout=top.layout)
+        bindings = bind(placement, job.hardware.cluster)
+        where = _placement_record(timer, replace(placed, placement=placement), bindings)
+        if job.policy == "boundaries" and not fixed:
+            where = replace(where, other_policy=_other_policy(timer, timed, top))
     record = PlanRecord(
         kind="train",
         selected=top.layout if top.passes else None,

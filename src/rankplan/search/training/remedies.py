@@ -12,7 +12,7 @@ from rankplan.search import remedies
 from rankplan.search.common import Site, gpu_budget, site_of
 from rankplan.search.remedies import Change, with_workload
 from rankplan.search.training.screen import Screened, screen
-from rankplan.search.training.timing import time_degree_sets
+from rankplan.search.training.timing import time_degree_sets, timer_of
 from rankplan.spec.job import Job, Training
 from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Remedy
@@ -66,7 +66,9 @@ def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> t
         case, changed_site, screened = rescreen(changed)
         if not screened.passes.any():
             return None
-        placed = [t for t in time_degree_sets(changed, case, changed_site, screened) if t.placed]
+        placed = [
+            t for t in time_degree_sets(timer_of(changed, case, changed_site, screened)) if t.placed
+        ]
         return screened.space.layouts.at(min(placed, key=lambda each: each.step_s).row)
 
     ladders: list[remedies.Ladder] = [remedies.without_pins(job)]

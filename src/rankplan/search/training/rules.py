@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rankplan.cost.training.case import Case, Layouts
+from rankplan.spec.frameworks import rank_order
 from rankplan.spec.layout import AXES
 from rankplan.spec.placement import Bools
 from rankplan.spec.value import Value
@@ -72,6 +73,10 @@ def _framework_rules(case: Case, layouts: Layouts) -> list[Rule]:
             Rule(getattr(layouts, axis) > 1, f"{name} has no {axis.upper()}.")
             for axis in AXES
             if axis not in framework.axes
+        ),
+        Rule(
+            (layouts.zero >= 2) & (rank_order(case.training) != framework.order),
+            f"{name} has ZeRO {{zero}} only in its default rank order.",
         ),
         Rule(~has_zero, f"{name} has no ZeRO {{zero}}."),
         Rule(

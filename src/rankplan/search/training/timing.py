@@ -5,19 +5,22 @@ from msgspec.structs import astuple, replace
 
 from rankplan.cost.collectives import Num, Rate, Rates, Route
 from rankplan.cost.ideal import ideal_rate
-from rankplan.cost.training.case import Case
+from rankplan.cost.training.case import Case, Layouts, case_of
 from rankplan.cost.training.step import Work, step_time_s, time_breakdown_s, work_of
-from rankplan.place.scores import Price
-from rankplan.place.training import Placed, Request, place_training
+from rankplan.place.refine import MOST_HOSTS
+from rankplan.place.scores import EQUALLY_FAST, Price
+from rankplan.place.training import Placed, Request, as_placed, place_training
 from rankplan.search.common import Site
 from rankplan.search.training.screen import Screened, contenders, first_of_each
 from rankplan.spec.frameworks import rank_order
-from rankplan.spec.job import Job
-from rankplan.spec.placement import Floats, Ints
+from rankplan.spec.job import Job, Policy, Training
+from rankplan.spec.layout import Layout
+from rankplan.spec.placement import Floats, Ints, Placement
 from rankplan.spec.value import Value
 
 LEAST_PLACED = 6  # so that the runners-up in the table are priced like the winner
 MOST_PLACED = 48
+WORTH_SAYING = 0.01
 RANKS_PLACED_IN_ALL = 2**18  # the budget that cuts both numbers down on a huge job
 
 
@@ -27,6 +30,7 @@ class Timed(Value, frozen=True, kw_only=True, eq=False):
     row: int
     parts_s: dict[str, float]
     placed: Placed | None = None
+    ideal_s: float = 0.0  # of a layout that has been placed since
 
     @property
     def step_s(self) -> float:
@@ -60,43 +64,102 @@ def least_time(work: Work) -> Price:
     """The price of a placement: the time of whichever of the settings suits it best."""
 
     def price(rates: Rates) -> Floats:
-        by_row = {
-            route: Rate(rate.ranks, rate.hosts, rate.s_per_byte[:, None], rate.step_s[:, None])
+        if not rates:
+            return np.atleast_1d(np.min(step_time_s(work, rates)))
+        # Thousands of host orders come to a handful of different rates.
+        table = np.stack(
+            [each for r in rates.values() for each in (r.s_per_byte, r.step_s)], axis=1
+        )
+        rows = table.view(f"V{table.strides[0]}").ravel()
+        _, first, alike = np.unique(rows, return_index=True, return_inverse=True)
+        distinct = {
+            route: replace(
+                rate, s_per_byte=rate.s_per_byte[first, None], step_s=rate.step_s[first, None]
+            )
             for route, rate in rates.items()
         }
-        return np.asarray(np.atleast_2d(step_time_s(work, by_row)).min(axis=1))
+        return np.asarray(step_time_s(work, distinct).min(axis=1)[alike])
 
     return price
 
 
-def _placed(job: Job, case: Case, site: Site, screened: Screened, rows: Ints) -> Timed:
-    space = screened.space
-    work = work_of(case, space.layouts.take(rows))
-    request = Request(
-        layout=space.degrees[space.degrees_of_row[rows[0]]],
-        order=case.framework.order,
-        policy=job.policy,
-        routes=work.routes,
-        price=least_time(work),
-    )
-    placed = place_training(request, site.pool, site.fabric)
-    (timed,) = _best_rows(screened, rows, time_breakdown_s(work, placed.rates))
-    return replace(timed, placed=placed)
+def price_of(job: Job, training: Training, layout: Layout) -> tuple[tuple[Route, ...], Price]:
+    """The routes and the price of one layout with all its settings."""
+    work = work_of(case_of(job, training), Layouts.of(layout))
+    return work.routes, least_time(work)
 
 
-def time_degree_sets(job: Job, case: Case, site: Site, screened: Screened) -> list[Timed]:
+class Timer(Value, frozen=True, eq=False):
+    """Times the degree sets of one search."""
+
+    job: Job
+    case: Case
+    site: Site
+    screened: Screened
+    rows: Ints  # the contenders
+
+    def ideal(self) -> list[Timed]:
+        work = work_of(self.case, self.screened.space.layouts.take(self.rows))
+        rates = _ideal_rates(self.job, self.site, self.screened, self.rows, work)
+        return _best_rows(self.screened, self.rows, time_breakdown_s(work, rates))
+
+    def placed(
+        self, row: int, policy: Policy, *, thorough: bool, fixed: Placement | None = None
+    ) -> Timed:
+        """The degree set of `row`, with the settings that suit its placement best."""
+        space, fabric = self.screened.space, self.site.fabric
+        rows = self.rows[space.degrees_of_row[self.rows] == space.degrees_of_row[row]]
+        work = work_of(self.case, space.layouts.take(rows))
+        request = Request(
+            layout=space.degrees[space.degrees_of_row[row]],
+            order=rank_order(self.job.workload),
+            policy=policy,
+            routes=work.routes,
+            price=least_time(work),
+            thorough=thorough,
+        )
+        placed = (
+            as_placed(fixed, work.routes, fabric)
+            if fixed
+            else place_training(request, self.site.pool, fabric)
+        )
+        (timed,) = _best_rows(self.screened, rows, time_breakdown_s(work, placed.rates))
+        return replace(timed, placed=placed)
+
+
+def timer_of(job: Job, case: Case, site: Site, screened: Screened) -> Timer:
+    return Timer(job, case, site, screened, contenders(screened))
+
+
+def time_degree_sets(timer: Timer, fixed: Placement | None = None) -> list[Timed]:
     """Placing seldom speeds a layout up, so it stops once no other could beat the best placed."""
-    rows, space, passes = contenders(screened), screened.space, screened.passes
-    work = work_of(case, space.layouts.take(rows))
-    ideal_s = time_breakdown_s(work, _ideal_rates(job, site, screened, rows, work))
-    timed = sorted(_best_rows(screened, rows, ideal_s), key=lambda t: (not passes[t.row], t.step_s))
-
-    most = min(max(RANKS_PLACED_IN_ALL // max(d.gpus for d in space.degrees), 2), MOST_PLACED)
+    passes, policy = timer.screened.passes, timer.job.policy
+    timed = sorted(timer.ideal(), key=lambda each: (not passes[each.row], each.step_s))
+    gpus = max(degrees.gpus for degrees in timer.screened.space.degrees)
+    most = min(max(RANKS_PLACED_IN_ALL // gpus, 3), MOST_PLACED)
     best_s = np.inf
     for at, each in enumerate(timed[:most]):
-        if (each.step_s >= best_s and at >= min(LEAST_PLACED, most // 4)) or not passes[each.row]:
+        may_win = each.step_s < best_s * (1 - EQUALLY_FAST)
+        if not passes[each.row] or not (may_win or at < min(LEAST_PLACED, most // 4)):
             break
-        same = rows[space.degrees_of_row[rows] == space.degrees_of_row[each.row]]
-        timed[at] = _placed(job, case, site, screened, same)
+        placed = timer.placed(each.row, policy, thorough=may_win and at < LEAST_PLACED, fixed=fixed)
+        timed[at] = replace(placed, ideal_s=each.step_s)
         best_s = min(best_s, timed[at].step_s)
     return timed
+
+
+def faster_without_boundaries(timer: Timer, timed: list[Timed], step_s: float) -> Timed | None:
+    """The layout that `fastest` would select, if it beats `step_s` by more than 1%."""
+    screened, enough_s = timer.screened, step_s / (1 + WORTH_SAYING)
+    hopes = {
+        at: each.placed.fastest_s if each.placed else each.step_s
+        for at, each in enumerate(timed)
+        if each.placed or (screened.tp_strays & screened.starts & screened.fits)[each.row]
+    }
+    # A small job's search may find what no packed order did.
+    small = screened.space.degrees[0].gpus <= MOST_HOSTS * timer.job.hardware.gpus_per_node
+    at = min(hopes, key=hopes.__getitem__)
+    if hopes[at] >= enough_s and not (small and timed[at].ideal_s < enough_s):
+        return None
+    fastest = timer.placed(timed[at].row, "fastest", thorough=True)
+    return fastest if fastest.step_s < enough_s else None
