@@ -102,3 +102,10 @@ def test_cpu_round_trip(cpus):
 def test_refuses_bad_cpu_lists(text):
     with pytest.raises(InputError, match="CPU list"):
         hostlist.parse_cpu_list(text)
+
+
+@given(st.lists(st.from_regex(r"[ab-]{0,2}[0-9]{0,3}[a]?", fullmatch=True), unique=True))
+def test_the_quick_order_is_the_natural_one(names):
+    assert [names[at] for at in hostlist.natural_order(names)] == sorted(
+        names, key=hostlist.natural_key
+    )

@@ -1,10 +1,10 @@
 """Slurm hostlists and Linux CPU lists. Order is kept, because the order of hosts is the product."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankplan.errors import InputError
 
@@ -98,6 +98,17 @@ def natural_key(name: str) -> tuple[tuple[str | int, ...], str]:
     """A sort key that puts node2 before node10. Distinct names never tie."""
     parts = re.split(r"([0-9]{1,64})", name)
     return tuple(int(part) if i % 2 else part for i, part in enumerate(parts)), name
+
+
+def natural_order(names: Sequence[str]) -> list[int]:
+    """The indices that sort `names` by `natural_key`; quick where each ends in its only number."""
+    stems = [name.rstrip("0123456789") for name in names]
+    keys: Sequence[Any]
+    if re.search("[0-9]", "".join(set(stems))):
+        keys = [natural_key(name) for name in names]
+    else:
+        keys = [(s, int(n[len(s) :] or -1), n) for s, n in zip(stems, names, strict=True)]
+    return sorted(range(len(names)), key=keys.__getitem__)
 
 
 def parse_cpu_list(text: str) -> list[int]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankplan.cost.fabric import Fabric
-from rankplan.hostlist import natural_key
+from rankplan.hostlist import natural_order
 from rankplan.spec.placement import Bools, Ints
 from rankplan.spec.value import Value
 
@@ -75,7 +75,7 @@ def pool_of(fabric: Fabric) -> Pool:
     nodes = np.array([free.node for free in hardware.free], dtype=np.int64)
     sets: dict[tuple[int, ...], int] = {}
     gpus = np.array([sets.setdefault(free.gpus, len(sets)) for free in hardware.free])
-    keys = [natural_key(hardware.cluster.nodes[free.node].name) for free in hardware.free]
-    name_rank = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    names = [hardware.cluster.nodes[free.node].name for free in hardware.free]
+    name_rank = np.argsort(natural_order(names))
     pool = Pool(nodes, gpus, tuple(sets), name_rank, _nested_levels(fabric, nodes))
     return pool.take(_tree_order(pool, fabric))

@@ -1,5 +1,7 @@
 """Which layouts start, fit and keep TP on NVLink. None of this depends on the placement."""
 
+import functools
+
 import numpy as np
 
 from rankplan.cost.training.case import Case
@@ -9,6 +11,7 @@ from rankplan.search.common import Site
 from rankplan.search.training.rules import Rule, start_faults, start_rules
 from rankplan.search.training.space import Space, space_of
 from rankplan.spec.job import Job
+from rankplan.spec.layout import Layout
 from rankplan.spec.placement import Bools, Floats, Ints
 from rankplan.spec.plan import Reason
 from rankplan.spec.value import Value
@@ -47,8 +50,14 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
 def screen(job: Job, case: Case, site: Site) -> Screened:
     space = space_of(job, case)
     rules, parts = start_rules(case, space.layouts), memory_gib(case, space.layouts)
-    bounded = job.policy == "boundaries"
-    strays = [bounded and not tp_stays_on_nvlink(job.hardware, site.pool, d) for d in space.degrees]
+
+    @functools.cache
+    def strays(tp: int, gpus: int) -> bool:
+        layout = Layout(tp=tp, cp=1, pp=1, dp=gpus // tp)
+        return job.policy == "boundaries" and not tp_stays_on_nvlink(
+            job.hardware, site.pool, layout
+        )
+
     return Screened(
         space=space,
         rules=rules,
@@ -56,7 +65,9 @@ def screen(job: Job, case: Case, site: Site) -> Screened:
         memory_gib=np.sum(list(parts.values()), axis=0),
         usable_gib=usable_gib(case),
         starts=~np.any([rule.broken for rule in rules], axis=0),
-        tp_strays=np.array(strays)[space.degrees_of_row],
+        tp_strays=np.array([strays(each.tp, each.gpus) for each in space.degrees])[
+            space.degrees_of_row
+        ],
     )
 
 
