@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from rankplan.hostlist import format_cpu_list, parse_cpu_list
+from rankplan.place.nics import spread_nics, ties_of
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
 from rankplan.spec.placement import Binding, Placement
 
@@ -36,21 +37,21 @@ def _cores(slots: tuple[GpuSlot, ...]) -> dict[int, str]:
     return cores
 
 
-def _nics(slots: tuple[GpuSlot, ...]) -> dict[int, str]:
-    """Each GPU takes the least used of its nearest NICs; those with least choice go first."""
-    users: Counter[str] = Counter()
-    nics = {}
-    for slot in sorted(slots, key=lambda slot: len(slot.nearest_nics)):
-        if slot.nearest_nics:
-            nics[slot.index] = min(slot.nearest_nics, key=users.__getitem__)
-            users[nics[slot.index]] += 1
-    return nics
+def _nics(slots: tuple[GpuSlot, ...], gpus: tuple[int, ...]) -> dict[int, str]:
+    """The whole node's assignment, which leaves room for other jobs, unless it crowds this one."""
+    used = [slot for slot in slots if slot.index in gpus]
+    whole, own = spread_nics(ties_of(slots)), spread_nics(ties_of(used))
+
+    def loads(nic_of: dict[int, str]) -> list[int]:
+        return sorted(Counter(nic_of[gpu] for gpu in own).values(), reverse=True)
+
+    return min(whole, own, key=loads)
 
 
 def bind_node(node_type: NodeType | None, gpus: tuple[int, ...]) -> tuple[Binding, ...]:
     """The node's other GPUs keep their share of the cores, as another job may be using them."""
     slots = node_type.gpus if node_type else ()
-    cores, nics = _cores(slots), _nics(slots)
+    cores, nics = _cores(slots), _nics(slots, gpus)
     numa = {slot.index: slot.numa for slot in slots}
     return tuple(Binding(gpu, numa.get(gpu), cores.get(gpu), nics.get(gpu)) for gpu in gpus)
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from rankplan.spec.cluster import Cluster
-from rankplan.spec.placement import Binding, Placement
-from rankplan.spec.plan import FailureDomain
+from rankplan.spec.placement import Binding, Ints, Placement
+from rankplan.spec.plan import FailureDomain, Loss
 
 
 def _domain(
@@ -28,11 +30,49 @@ def whole_job(
 
 def replicas(placement: Placement, cluster: Cluster) -> tuple[FailureDomain, ...]:
     """Serving replicas are independent. Each has equally many GPUs on each of its nodes."""
-    hosts = placement.host_of_rank.reshape(placement.layout.dp, -1)
-    width = int((hosts[0] == hosts[0, 0]).sum())
-    nodes = placement.hosts[hosts[:, ::width]].tolist()
-    gpus = placement.gpu_of_rank.reshape(placement.layout.dp, -1, width).tolist()
+    hosts = _hosts_of_replicas(placement)
+    nodes = [cluster.nodes[node] for node in placement.hosts.tolist()]
+    seats = zip(*placement.gpu_of_rank.reshape(hosts.size, -1).T.tolist(), strict=True)
+    if hosts.shape[1] == 1:  # the usual case, and the one with most replicas
+        leaves = [node.switches[:1] for node in nodes]
+        return tuple(
+            FailureDomain(replica=replica, gpus={nodes[host].name: seat}, leaves=leaves[host])
+            for replica, (host, seat) in enumerate(zip(hosts[:, 0].tolist(), seats, strict=True))
+        )
     return tuple(
-        _domain(replica, zip(nodes[replica], map(tuple, gpus[replica]), strict=True), cluster)
-        for replica in range(placement.layout.dp)
+        _domain(replica, [(node, next(seats)) for node in team], cluster)
+        for replica, team in enumerate(placement.hosts[hosts].tolist())
     )
+
+
+def _hosts_of_replicas(placement: Placement) -> Ints:
+    hosts = placement.host_of_rank.reshape(placement.layout.dp, -1)
+    return hosts[:, :: int((hosts[0] == hosts[0, 0]).sum())]
+
+
+def worst_loss(placement: Placement, cluster: Cluster) -> dict[str, Loss]:
+    """What serves after the worst loss of a GPU, a node and, if any is known, a leaf."""
+    hosts, total = _hosts_of_replicas(placement), placement.layout.dp
+    nodes = [cluster.nodes[node] for node in placement.hosts.tolist()]
+
+    def loss(what: str, stopped: int) -> Loss:
+        left = total - int(stopped)
+        return Loss(lost=what, replicas_left=left, capacity_share=left / total)
+
+    on_host = np.bincount(hosts.ravel())
+    found = {
+        "gpu": loss("any GPU", 1),
+        "node": loss(nodes[int(on_host.argmax())].name, on_host.max()),
+    }
+    if not (names := list(dict.fromkeys(node.switches[0] for node in nodes if node.switches))):
+        return found
+    number = {(name,): at for at, name in enumerate(names)}
+    leaf_of_host = np.array([number.get(node.switches[:1], -1) for node in nodes])
+    leaves = np.sort(leaf_of_host[hosts], axis=1)
+    # A node of unknown position may be under the leaf that fails.
+    known = leaves[leaves[:, 0] >= 0]
+    on_leaf = np.bincount(known[np.diff(known, axis=1, prepend=-1) > 0], minlength=len(names))
+    what = names[int(on_leaf.argmax())]
+    if unknown := int((leaf_of_host < 0).sum()):
+        what += f" and {unknown:,} node{'s' * (unknown > 1)} of unknown position"
+    return found | {"leaf": loss(what, on_leaf.max() + total - len(known))}

@@ -6,7 +6,7 @@ from rankplan.place.blocks import anywhere, join, single_nodes
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Layout, RankOrder
-from rankplan.spec.placement import Ints, Placement
+from rankplan.spec.placement import Bools, Ints, Placement
 from rankplan.spec.value import Value
 
 Seat = tuple[int, ...]  # the GPUs that one replica takes on one node
@@ -15,9 +15,10 @@ Seat = tuple[int, ...]  # the GPUs that one replica takes on one node
 class Sites(Value, frozen=True, kw_only=True, eq=False):
     """Where replicas of one shape can go: on teams of nodes, each of which holds a few."""
 
+    hardware: Hardware
     teams: Ints  # a row of positions in the pool for each team
     replicas: Ints  # that each team holds
-    seats: tuple[tuple[Seat, ...], ...]  # for each of the pool's gpu_sets
+    seats: tuple[tuple[Seat, ...], ...]  # for each of the pool's gpu_sets, the fastest first
     width: int  # a replica's GPUs on each of its nodes; engines need them equal
     tp_in_domain: bool  # a TP group stays in one node, or in an NVLink domain of several
     cp_in_domain: bool
@@ -26,25 +27,38 @@ class Sites(Value, frozen=True, kw_only=True, eq=False):
     def room(self) -> int:
         return int(self.replicas.sum())
 
+    def on_islands(self, ranks: int) -> bool:
+        """Whether every run of `ranks` ranks in a node shares NVLink, in every seat."""
+        seats = {seat for each in self.seats for seat in each}
+        size = min(ranks, self.width)
+        groups = (group for seat in seats for group in _cut(list(seat), size))
+        return all(_islands_under(group, self.hardware) == 1 for group in groups)
+
+
+def _islands_under(gpus: Seat, hardware: Hardware) -> int:
+    return sum(not set(gpus).isdisjoint(island) for island in hardware.islands)
+
 
 def _cut(gpus: list[int], size: int) -> list[Seat]:
     return [tuple(gpus[at : at + size]) for at in range(0, len(gpus) - size + 1, size)]
 
 
-def _seats(free: Seat, islands: tuple[Seat, ...], tp: int, width: int) -> tuple[Seat, ...]:
-    """Whole seats inside each island first; then seats made of whole TP groups."""
+def _seats(free: Seat, hardware: Hardware, group: int, width: int) -> tuple[Seat, ...]:
+    """Whole seats inside each island first; then seats made of whole groups of `group` GPUs."""
     seats, spare = [], []
-    group = tp if tp <= max(map(len, islands)) and width % tp == 0 else 1
-    for island in islands:
+    for island in hardware.islands:
         gpus = [gpu for gpu in free if gpu in island]
         seats += _cut(gpus, width)
         left = gpus[len(gpus) - len(gpus) % width :]
-        spare += left[: len(left) - len(left) % group]
-    return tuple(sorted(seats + _cut(spare, width)))
+        spare.append(left[: len(left) - len(left) % group])
+    fullest_first = [gpu for left in sorted(spare, key=len, reverse=True) for gpu in left]
+    return (*sorted(seats), *_cut(fullest_first, width))
 
 
-def _sites_of_width(hardware: Hardware, pool: Pool, layout: Layout, width: int) -> Sites:
-    seats = tuple(_seats(free, hardware.islands, layout.tp, width) for free in pool.gpu_sets)
+def _sites_of_width(
+    hardware: Hardware, pool: Pool, layout: Layout, width: int, group: int
+) -> Sites:
+    seats = tuple(_seats(free, hardware, group, width) for free in pool.gpu_sets)
     held = np.array([len(each) for each in seats])[pool.gpus]
     blocks = single_nodes(pool)[held > 0]
     in_domain: list[bool] = []
@@ -61,6 +75,7 @@ def _sites_of_width(hardware: Hardware, pool: Pool, layout: Layout, width: int) 
         in_domain.append(on_nvlink)
         nodes *= count
     return Sites(
+        hardware=hardware,
         teams=blocks,
         replicas=held[blocks].min(axis=1),
         seats=seats,
@@ -76,18 +91,62 @@ def replica_sites(hardware: Hardware, pool: Pool, layout: Layout) -> Sites | Non
     for width in range(min(layout.replica_gpus, hardware.gpus_per_node), 0, -1):
         lines_up = all(width % ranks == 0 or ranks % width == 0 for ranks in inner)
         if layout.replica_gpus % width == 0 and lines_up:
-            sites = _sites_of_width(hardware, pool, layout, width)
-            if sites.room >= layout.dp:
-                return sites
+            fits_island = layout.tp <= max(map(len, hardware.islands)) and width % layout.tp == 0
+            # A TP group leaves its NVLink island before it leaves its node.
+            for group in (layout.tp, 1) if fits_island and len(hardware.islands) > 1 else (1,):
+                sites = _sites_of_width(hardware, pool, layout, width, group)
+                if sites.room >= layout.dp:
+                    return sites
     return None
 
 
+def _leaves(sites: Sites, pool: Pool) -> Ints:
+    """The leaf of each node of each team; -1 where it is unknown."""
+    nodes = sites.hardware.cluster.nodes
+    paths: dict[tuple[str, ...], int] = {(): -1}
+    leaves = [paths.setdefault(nodes[at].switches[:1], len(paths)) for at in pool.nodes.tolist()]
+    return np.array(leaves, dtype=np.int64)[sites.teams]
+
+
+def _reach(sites: Sites, pool: Pool, leaves: Ints, team: Ints, seat: Ints) -> Ints:
+    """How far a replica in each seat reaches: over a level of the tree, then over islands."""
+
+    def apart(ids: Ints) -> Bools:
+        return np.asarray((ids != ids[:, :1]).any(axis=1))
+
+    off_leaf = apart(leaves) | (leaves[:, 0] < 0)
+    above = sum(apart(ids[sites.teams]).astype(np.int64) for ids in pool.levels[LEAF + 1 :])
+    level = apart(pool.levels[DOMAIN][sites.teams]) * (1 + off_leaf + above)
+    split = np.zeros((len(sites.seats), max(map(len, sites.seats))), dtype=np.int64)
+    for row, seats in enumerate(sites.seats):
+        split[row, : len(seats)] = [_islands_under(each, sites.hardware) for each in seats]
+    islands = split[pool.gpus[sites.teams[team]], seat[:, None]].max(axis=1)
+    return np.asarray(level[team] * (sites.width + 1) + islands)
+
+
+def _turns(ids: Ints, order: Ints) -> Ints:
+    """How many entries with the same id come before each in `order`."""
+    grouped = order[np.argsort(ids[order], kind="stable")]
+    turns = np.empty(len(ids), dtype=np.int64)
+    turns[grouped] = runs(ids[grouped])[0]
+    return turns
+
+
 def _spread(sites: Sites, pool: Pool, replicas: int) -> tuple[Ints, Ints]:
-    """Each replica's team and seat: no node gets a second before all have one, leaf by leaf."""
+    """Each replica's team and seat: the shortest reach, then the fewest on a node, then a leaf."""
     team = np.repeat(np.arange(len(sites.teams)), sites.replicas)
-    seat = runs(team)[0]
-    turn_in_leaf = runs(pool.levels[LEAF][sites.teams[:, 0]])[0]
-    chosen = np.sort(np.lexsort((turn_in_leaf[team], seat))[:replicas])
+    seat, leaves = runs(team)[0], _leaves(sites, pool)
+    reach = _reach(sites, pool, leaves, team, seat)
+    # Seats of less reach than the last one needed are all taken; the choice is among its equals.
+    standing = np.sign(reach - np.sort(reach)[replicas - 1])
+    last_seat = seat[np.lexsort((seat, standing))[:replicas]].max()
+    standing[(standing == 0) & (seat > last_seat)] = 1
+    domain = pool.levels[DOMAIN][sites.teams[team, 0]]
+    in_domain = _turns(domain, np.lexsort((seat, standing)))
+    in_leaf = _turns(leaves[team, 0], np.lexsort((in_domain, seat, standing)))
+    # A node of unknown position may be under any leaf, so it adds to the worst loss of all.
+    unknown = (leaves < 0).any(axis=1)[team]
+    chosen = np.sort(np.lexsort((seat, in_leaf, unknown, standing))[:replicas])
     return team[chosen], seat[chosen]
 
 

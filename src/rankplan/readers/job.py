@@ -12,6 +12,7 @@ from rankplan.errors import InputError
 from rankplan.readers.conform import conform, fold
 from rankplan.readers.documents import Document, load_document
 from rankplan.readers.hardware import resolve_hardware
+from rankplan.readers.hardware.notes import counted
 from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, TrainSection
 from rankplan.readers.job_launch import command_warnings, resolve_launch
 from rankplan.readers.job_workload import context_warnings, resolve_serving, resolve_training
@@ -200,19 +201,25 @@ def _check_gpus(
 ) -> None:
     key = "train.gpus" if isinstance(section, TrainSection) else "serve.gpus"
     asked, free = section.gpus if section else None, hardware.free_gpus
+    nodes = counted(len(hardware.free), "node")
     if asked and asked > free:
+        more = counted(math.ceil((asked - free) / hardware.gpus_per_node), "more free node")
         raise InputError(
-            f"{asked:,} GPUs are asked for, and only {free:,} are available",
+            f"{asked:,} GPUs are asked for, and only {free:,} are available, on {nodes}",
             place=key,
-            remedy=f"Ask for at most {free:,}, or give the cluster more free nodes.",
+            remedy=f"Ask for at most {free:,}, or give the cluster {more}.",
         )
     degrees = {axis: degree for axis in AXES if (degree := getattr(pins, axis))}
     needed = math.prod(degrees.values())
     if needed > (asked or free):
         product = " × ".join(f"{axis} {degree}" for axis, degree in degrees.items())
         way_out = f"raise {key}" if needed <= free else "give the job more GPUs"
+        problem = f"{product} needs {needed:,} GPUs, and the job has {asked or free:,}"
+        if needed > free:
+            whole = counted(math.ceil(needed / hardware.gpus_per_node), "node")
+            problem += f": that takes {whole}, and the cluster has {nodes} free"
         raise InputError(
-            f"{product} needs {needed:,} GPUs, and the job has {asked or free:,}",
+            problem,
             place="layout",
             remedy=f"Lower a degree, or {way_out}.",
         )

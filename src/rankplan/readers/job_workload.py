@@ -7,9 +7,10 @@ from typing import TypeVar
 from rankplan.errors import InputError
 from rankplan.readers.job_file import MAX_TOKENS, ObjectiveSection, ServeSection, TrainSection
 from rankplan.readers.wording import show
+from rankplan.spec.frameworks import FRAMEWORKS
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.job import Lengths, Objective, Serving, Training
-from rankplan.spec.layout import Pins
+from rankplan.spec.job import FrameworkName, Lengths, Objective, Serving, Training
+from rankplan.spec.layout import Pins, RankOrder
 from rankplan.spec.model import Model
 from rankplan.spec.precision import Precision
 from rankplan.spec.value import Default
@@ -109,8 +110,29 @@ def resolve_training(
             "flash_attention", section.flash_attention, True, "attention scores are not stored"
         ),
         overlap=defaults.fill("overlap", section.overlap, True, "traffic runs behind compute"),
+        rank_order=_rank_order(section.rank_order, framework, pins),
     )
     return training, defaults.taken
+
+
+def _rank_order(given: str | None, name: FrameworkName, pins: Pins) -> RankOrder | None:
+    if given is None:
+        return None
+    framework = FRAMEWORKS[name]
+    orders = {"-".join(order): order for order in (framework.order, *framework.other_orders)}
+    if given not in orders:
+        raise InputError(
+            f"{name} cannot number its ranks {given}",
+            place="train.rank_order",
+            remedy=f"Give {' or '.join(orders)}, or remove the key.",
+        )
+    if name == "megatron" and orders[given] != framework.order and pins.zero in (2, 3):
+        raise InputError(
+            f"ZeRO {pins.zero} needs Megatron-FSDP, which does not run with {given}",
+            place="train.rank_order",
+            remedy="Remove the key, or set layout.zero to 0 or 1.",
+        )
+    return orders[given]
 
 
 def context_warnings(workload: Serving | Training, model: Model) -> tuple[str, ...]:

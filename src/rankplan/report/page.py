@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankplan.report import assumed, decision
+from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison, search_extent
 from rankplan.report.diagram import diagram, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
@@ -29,6 +29,7 @@ def decision_page(outcome: Outcome) -> str:
         _questions(record),
         _breakdowns(record),
         _placement(outcome),
+        _worth(record),
         _assumptions(record),
     )
     return "\n\n".join(block for section in sections for block in section) + "\n"
@@ -146,8 +147,20 @@ def _placement(outcome: Outcome) -> Blocks:
         "fastest first. `ranks.csv` has each rank's GPU, cores and NIC, and `hosts.txt` the order "
         "of the nodes."
     )
-    if notes := outcome.record.placement.notes:
-        yield bullets(notes)
+
+
+def _worth(record: PlanRecord) -> Blocks:
+    placed = record.placement
+    if placed.baselines:
+        yield "The same layout under other orders of the hosts, as estimates:"
+        yield table(worth.baseline_rows(placed), [False, True, True, True, True])
+    if placed.worst_loss:
+        yield table(worth.loss_rows(record), [False, False, True, True])
+    remarks = [*placed.notes, *worth.remarks(record)]
+    if bottleneck := worth.bottleneck(placed):
+        remarks.append(f"Bottleneck: {bottleneck}")
+    if remarks:
+        yield bullets(remarks)
 
 
 def _assumptions(record: PlanRecord) -> Blocks:

@@ -2,11 +2,11 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Literal
 
-from rankplan.report import assumed, decision
+from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison
 from rankplan.report.diagram import diagram
 from rankplan.report.violations import violation_counts, violation_rows
@@ -34,6 +34,7 @@ class _Detail(Value, frozen=True):
     examples: int  # of violations, and of warnings
     spaced: bool = True
     questions: Literal["listed", "run_in", "left_out"] = "listed"
+    baselines: Literal["table", "run_in", "left_out"] = "table"
 
 
 # The first that fits is shown. The decision, remedies and defaults are never cut.
@@ -43,7 +44,9 @@ _DETAILS = (
     _Detail(4, 5, 1),
     _Detail(4, 5, 1, spaced=False),
     _Detail(3, 4, 1, spaced=False, questions="run_in"),
-    _Detail(3, 4, 1, spaced=False, questions="left_out"),
+    _Detail(3, 4, 1, spaced=False, questions="left_out", baselines="run_in"),
+    _Detail(2, 2, 0, spaced=False, questions="left_out", baselines="run_in"),
+    _Detail(2, 2, 0, spaced=False, questions="left_out", baselines="left_out"),
 )
 
 Lines = Iterator[Line]
@@ -60,7 +63,7 @@ def summary(outcome: Outcome, width: int = 80) -> list[Line]:
             cautions(detail.examples),
             _candidates(record, detail.candidates, width),
             _questions(record, detail, width),
-            placed(detail.diagram_lines),
+            [*placed(detail.diagram_lines), *_worth(record, detail, width)],
             _assumptions(record, width),
         )
         lines: list[Line] = []
@@ -127,17 +130,20 @@ def _cautions(outcome: Outcome, examples: int, width: int) -> Lines:
         yield from _prose(" ".join(counts), width, "Violations", "warning")
         rows, left_out = violation_rows(outcome, examples, width=30)
         where = [f"- {groups}: {nodes}, leaves: {leaves}" for groups, nodes, leaves in rows]
-        more = [f"and {left_out:,} more, in parallelism-plan.json"] * bool(left_out)
+        more = [f"and {left_out:,} more, in parallelism-plan.json"] * bool(left_out and rows)
         yield from _list(" ", where + more, width)
     yield from _list("Unjudged", (each.message for each in record.unjudged), width, "warning")
-    warnings = list(record.warnings[:examples])
+    warnings = list(record.warnings[: max(examples, 1)])
     if left_out := len(record.warnings) - len(warnings):
         warnings.append(f"and {left_out:,} more, in parallelism-plan.json")
     yield from _list("Warnings", warnings, width, "warning")
 
 
 def _candidates(record: PlanRecord, most: int, width: int) -> Lines:
-    rows, figures = comparison(record, most, wide=False)
+    return _table(*comparison(record, most, wide=False), width)
+
+
+def _table(rows: Sequence[Sequence[str]], figures: Sequence[bool], width: int) -> Lines:
     for at, row in enumerate(aligned(rows, figures)):
         yield Line(clip(printable("  ".join(row).rstrip()), width), "plain" if at else "heading")
 
@@ -160,7 +166,18 @@ def _placement(outcome: Outcome, most_lines: int, width: int) -> Lines:
         yield Line("Placement", "heading")
         for line in diagram(outcome, placement, most_lines, width - 12):
             yield Line(clip(line, width))
-        yield from _list("Note", outcome.record.placement.notes, width)
+
+
+def _worth(record: PlanRecord, detail: _Detail, width: int) -> Lines:
+    placed = record.placement
+    if placed.baselines and detail.baselines == "table":
+        rows = [row[:-1] for row in worth.baseline_rows(placed)]
+        yield from _table(rows, [False, True, True, True], width)
+    elif detail.baselines == "run_in":
+        yield from _items("Baselines", worth.baseline_items(placed), width)
+    yield from _prose(worth.bottleneck(placed), width, "Bottleneck")
+    yield from _items("Worst loss", worth.loss_items(record), width)
+    yield from _list("Note", [*placed.notes, *worth.remarks(record)], width)
 
 
 def _assumptions(record: PlanRecord, width: int) -> Lines:

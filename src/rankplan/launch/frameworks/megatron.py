@@ -6,6 +6,7 @@ from rankplan.errors import InputError
 from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, Program, TrainingRun
+from rankplan.spec.frameworks import DP_OUTERMOST
 from rankplan.spec.job import Launch, Training
 from rankplan.spec.model import Model, Shape
 from rankplan.spec.plan import Outcome, TrainingCandidate
@@ -69,6 +70,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         raise TypeError("a training launch needs a training candidate and the model's shape")
     flags = (
         *_degrees(chosen),
+        *([flag("--use-tp-pp-dp-mapping")] if training.rank_order == DP_OUTERMOST else []),
         *_memory(chosen),
         *_overlap(chosen, training),
         flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),

@@ -1,11 +1,15 @@
-"""One kind of node for the job, out of a cluster that may hold several."""
+"""The kinds of node that a job uses, out of a cluster that may hold several."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from rankplan.catalog import find_gpu
 from rankplan.errors import InputError
+from rankplan.readers.hardware.figures import common_islands
+from rankplan.readers.hardware.gpu import GpuChoice
+from rankplan.readers.hardware.interior import Interior
 from rankplan.readers.hardware.notes import Notes, counted, some_names
+from rankplan.readers.wording import show
 from rankplan.spec.cluster import Cluster, NodeType
 
 
@@ -24,30 +28,63 @@ def main_type(cluster: Cluster, free: Sequence[int], gpu_name: str | None) -> No
 
 
 def keep_alike(
-    cluster: Cluster, free: Sequence[int], main: NodeType | None, gpus_per_node: int
+    cluster: Cluster, free: Sequence[int], main: NodeType | None, interior: Interior, *, mix: bool
 ) -> tuple[Sequence[int], Notes]:
-    """The free nodes without those that have another GPU than `main`, or too few."""
-    product = main.gpu if main else None
-    unlike = {
-        index
-        for index, kind in enumerate(cluster.node_types)
-        if len(kind.gpus) < gpus_per_node or _differ(kind.gpu, product)
-    }
-    dropped = [at for at in free if cluster.nodes[at].type in unlike] if unlike else []
+    """The free nodes without those that have too few GPUs or, unless `mix`, are unlike `main`."""
+    product, count = main.gpu if main else None, len(interior.gpus)
+    faults: dict[int | None, str] = {}
+    for index, kind in enumerate(cluster.node_types):
+        if not {slot.index for slot in kind.gpus}.issuperset(interior.gpus):
+            faults[index] = f"fewer than {counted(count, 'GPU')}"
+        elif not mix and _differ(kind.gpu, product):
+            faults[index] = "another GPU"
+        elif not mix and _lacks_nvlink(kind, interior):
+            faults[index] = "other NVLink wiring"
+    dropped = [at for at in free if cluster.nodes[at].type in faults] if faults else []
     if not dropped:
         return free, ()
     names = some_names([cluster.nodes[at].name for at in dropped])
     if len(dropped) == len(free):
         raise InputError(
-            f"no free node has {counted(gpus_per_node, 'GPU')} ({names})",
+            f"no free node has {counted(count, 'GPU')} ({names})",
             place="cluster.available",
             remedy="Choose nodes that have GPUs.",
         )
+    why = " or ".join(sorted({faults[cluster.nodes[at].type] for at in dropped}))
     warning = (
-        f"Left out {counted(len(dropped), 'node')} with another GPU or fewer than "
-        f"{gpus_per_node}: {names}. Choose with cluster.gpu, gpus_per_node or available."
+        f"Left out {counted(len(dropped), 'node')} with {why}: {names}. Choose with "
+        f"cluster.{'' if mix else 'gpu, mix_gpus, '}gpus_per_node or available."
     )
-    return [at for at in free if cluster.nodes[at].type not in unlike], (warning,)
+    return [at for at in free if cluster.nodes[at].type not in faults], (warning,)
+
+
+def _lacks_nvlink(kind: NodeType, interior: Interior) -> bool:
+    """Whether it parts GPUs that the job counts on being joined. More NVLink does no harm."""
+    if not kind.nvlink_islands:
+        return False
+    return len(common_islands([interior.islands, kind.nvlink_islands])) > len(interior.islands)
+
+
+def other_kinds(
+    cluster: Cluster, free: Sequence[int], main: NodeType | None, choice: GpuChoice
+) -> list[tuple[NodeType, GpuChoice]]:
+    """The other kinds among the free nodes, each with its GPU. `choice` is that of `main`."""
+    present = {cluster.nodes[at].type for at in free}
+    found = []
+    for index, kind in enumerate(cluster.node_types):
+        if index not in present or main is None or kind is main:
+            continue
+        if not _differ(kind.gpu, main.gpu or choice.gpu.name):
+            found.append((kind, choice))
+        elif entry := find_gpu(kind.gpu or ""):
+            found.append((kind, GpuChoice(gpu=entry.gpu, entry=entry)))
+        else:
+            raise InputError(
+                f"some nodes have {show(kind.gpu)}, whose memory and rates are unknown",
+                place="cluster.mix_gpus",
+                remedy="Leave those nodes out of cluster.available, or remove cluster.mix_gpus.",
+            )
+    return found
 
 
 def product_mismatch(main: NodeType | None, gpu_name: str) -> Notes:

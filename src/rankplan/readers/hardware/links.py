@@ -73,5 +73,9 @@ def _overlay(name: str, given: LinkSection | None, assumed: Link) -> tuple[Link,
         basis = f"latency given in the job; bandwidth: {assumed.basis}"
         default = Default(f"{key}.bandwidth_gb_s", f"{assumed.bandwidth_gb_s:.4g}", assumed.basis)
         return replace(assumed, latency_us=latency, basis=basis), (default,)
-    figures = f"{assumed.bandwidth_gb_s:.4g} GB/s, {assumed.latency_us:g} µs"
-    return assumed, (Default(key, figures, assumed.basis),)
+    return assumed, (assumed_link(name, assumed),)
+
+
+def assumed_link(name: str, link: Link) -> Default:
+    figures = f"{link.bandwidth_gb_s:.4g} GB/s, {link.latency_us:g} µs"
+    return Default(f"cluster.links.{name}", figures, link.basis)

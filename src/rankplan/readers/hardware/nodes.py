@@ -1,6 +1,6 @@
 """Which nodes exist, and which of them are free."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,10 +13,13 @@ from rankplan.spec.cluster import Cluster, Node
 from rankplan.spec.value import Default
 
 
-def list_nodes(section: ClusterSection, sources: Sources) -> tuple[Cluster, Sequence[int], Notes]:
+def list_nodes(
+    section: ClusterSection, sources: Sources, partly_free: Iterable[str]
+) -> tuple[Cluster, Sequence[int], Notes]:
     """The whole cluster, and the indices of its free nodes in ascending order."""
     count = _stated_count(section, sources)
     names = _available_names(section)
+    names = names and list(dict.fromkeys([*names, *partly_free]))
     cluster = sources.cluster
     if cluster.nodes:
         cluster, notes = _with_strangers(cluster, names)

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rankplan.catalog import System, gpus
+from rankplan.readers.hardware.figures import Figures, figures_of, weakest
 from rankplan.readers.hardware.gpu import GpuChoice, choose_gpu, with_rates
 from rankplan.readers.hardware.interior import resolve_interior
-from rankplan.readers.hardware.kinds import keep_alike, main_type, product_mismatch
-from rankplan.readers.hardware.links import link_between_nodes, links_in_node
+from rankplan.readers.hardware.kinds import keep_alike, main_type, other_kinds, product_mismatch
 from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
 from rankplan.readers.hardware.notes import Notes, counted
-from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
+from rankplan.readers.hardware.partly_free import free_nodes, listed_gpus
+from rankplan.readers.hardware.section import ClusterSection, GpuSection
 from rankplan.readers.hardware.sources import Sources, read_sources
-from rankplan.spec.cluster import Cluster
+from rankplan.spec.cluster import Cluster, NodeType
 from rankplan.spec.hardware import FreeNode, Hardware
 from rankplan.spec.value import Default
 
@@ -42,7 +44,8 @@ def resolve_hardware(
 
 def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Notes]:
     system = sources.system
-    cluster, free, node_notes = list_nodes(section, sources)
+    partly_free = listed_gpus(section)
+    cluster, free, node_notes = list_nodes(section, sources, partly_free)
     asked = section.gpu.name if isinstance(section.gpu, GpuSection) else section.gpu
     asked = asked or (system.gpu if system else None)
     kind = main_type(cluster, free, asked)
@@ -51,35 +54,46 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
         gpu_notes += product_mismatch(kind, choice.gpu.name)
     interior, interior_notes = resolve_interior(section, choice, kind, system)
     per_node = len(interior.gpus)
-    free, kind_notes = keep_alike(cluster, free, kind, per_node)
-    domain_notes: Notes = ()
-    if interior.has_nvlink:
-        cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
-    intra_node, pcie, link_notes = links_in_node(section.links or LinksSection(), choice, interior)
+    mix = bool(section.mix_gpus)
+    free, kind_notes = keep_alike(cluster, free, kind, interior, mix=mix)
+    nodes = free_nodes(cluster, free, interior.gpus, partly_free)
     section, rate_notes = _with_counted_rate(section, sources.cluster)
-    inter_node, network_notes = link_between_nodes(section, choice, system, per_node)
+    figures = figures_of(section, choice, interior, system)
+    others = other_kinds(cluster, [each.node for each in nodes], kind, choice) if mix else []
+    figures = weakest([figures, *_figures_of_others(section, others, per_node, system)])
+    domain_notes: Notes = ()
+    if figures.has_nvlink:
+        cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
     ratios, ratio_notes = _oversubscription(section, sources.cluster)
+    name = figures.gpu.name if figures.gpu.name in gpus() else f"GPUs ({figures.gpu.name})"
     hardware = Hardware(
         cluster=cluster,
-        free=tuple([FreeNode(at, interior.gpus) for at in free]),
-        gpu=choice.gpu,
+        free=nodes,
+        gpu=figures.gpu,
         gpus_per_node=per_node,
-        islands=interior.islands,
-        full_mesh=interior.full_mesh,
-        intra_node=intra_node,
-        pcie=pcie,
-        inter_node=inter_node,
+        islands=figures.islands,
+        full_mesh=figures.full_mesh,
+        intra_node=figures.intra_node,
+        pcie=figures.pcie,
+        inter_node=figures.inter_node,
         oversubscription=ratios,
-        description=_describe(
-            cluster,
-            free,
-            f"{per_node} {choice.gpu.name}"
-            if choice.built_in
-            else f"{per_node} GPUs ({choice.gpu.name})",
-        ),
+        description=_describe(cluster, nodes, per_node, name),
     )
     about_nodes = node_notes + gpu_notes + interior_notes + kind_notes + domain_notes
-    return hardware, about_nodes + link_notes + rate_notes + network_notes + ratio_notes
+    return hardware, about_nodes + rate_notes + figures.notes + ratio_notes
+
+
+def _figures_of_others(
+    section: ClusterSection,
+    kinds: Sequence[tuple[NodeType, GpuChoice]],
+    per_node: int,
+    system: System | None,
+) -> list[Figures]:
+    section = replace(section, gpus_per_node=per_node)
+    return [
+        figures_of(section, choice, resolve_interior(section, choice, kind, system)[0], system)
+        for kind, choice in kinds
+    ]
 
 
 def _with_counted_rate(section: ClusterSection, fabric: Cluster) -> tuple[ClusterSection, Notes]:
@@ -124,15 +138,18 @@ def _oversubscription(section: ClusterSection, fabric: Cluster) -> tuple[tuple[f
     return (), (Default("cluster.oversubscription", "1:1", why),)
 
 
-def _describe(cluster: Cluster, free: Sequence[int], gpus: str) -> str:
+def _describe(cluster: Cluster, free: Sequence[FreeNode], per_node: int, gpu: str) -> str:
     nodes = cluster.nodes
-    text = f"{counted(len(nodes), 'node')} × {gpus}"
+    text = f"{counted(len(nodes), 'node')} × {per_node} {gpu}"
     if len(free) < len(nodes):
         text = f"{len(free):,} free of {text}"
     if domains := {node.nvlink_domain for node in nodes} - {None}:
         text += f" in {counted(len(domains), 'NVLink domain')}"
     if leaves := {node.switches[0] for node in nodes if node.switches}:
         text += f" under {counted(len(leaves), 'leaf', 'leaves')}"
-        if unknown := sum(not nodes[at].switches for at in free):
+        if unknown := sum(not nodes[each.node].switches for each in free):
             text += f", {unknown:,} of unknown position"
+    if partly := sum(len(each.gpus) < per_node for each in free):
+        in_all = counted(sum(len(each.gpus) for each in free), "GPU")
+        text += f", {partly:,} partly free ({in_all} in all)"
     return text

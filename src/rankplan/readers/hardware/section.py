@@ -12,6 +12,7 @@ _Figure = Annotated[float, Meta(ge=1e-3, le=1e9)]
 _FigureOrZero = Annotated[float, Meta(ge=0, le=1e9)]
 _Ratio = Annotated[float, Meta(ge=1, le=1e4)]
 _Text = Annotated[str, Meta(min_length=1)]
+_GpuIndex = Annotated[int, Meta(ge=0, le=MAX_GPUS_PER_NODE - 1)]
 _Texts = _Text | Annotated[tuple[_Text, ...], Meta(min_length=1)]
 
 
@@ -96,6 +97,14 @@ class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     ] = None
     available: Annotated[
         _Texts | None, Meta(description="The free nodes, as a hostlist. All of them by default.")
+    ] = None
+    free_gpus: Annotated[
+        dict[str, _Text | tuple[_GpuIndex, ...]] | None,
+        Meta(description="Partly free nodes: {hostlist: GPU indices}, such as 4-7 or [4, 5]."),
+    ] = None
+    mix_gpus: Annotated[
+        bool | None,
+        Meta(description="Use every kind of GPU, costed as the weakest. False by default."),
     ] = None
     gpu: Annotated[
         _Text | GpuSection | None,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from rankplan.hostlist import format_cpu_list, parse_cpu_list
+from rankplan.place.nics import crowded_gpus, ties_of
 from rankplan.report.words import count, hostlist, listed
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
 from rankplan.spec.value import Value
@@ -99,42 +100,14 @@ def _far_nics(kind: NodeType) -> Iterator[Finding]:
 
 def _shared_nics(kind: NodeType) -> Iterator[Finding]:
     """The GPUs that some best assignment leaves without a NIC, and the NICs they compete for."""
-    ties = {gpu.index: gpu.nearest_nics for gpu in kind.gpus if gpu.nearest_nics}
-    owner: dict[str, int] = {}
-    crowded: set[str] = set()
-    gpus: set[int] = set()
-    for gpu in ties:
-        # A search that failed once fails again, so its NICs need no second visit.
-        if (taken := _assign(gpu, ties, owner, crowded)) is not None:
-            crowded |= taken
-            gpus |= {gpu, *(owner[nic] for nic in taken)}
-    if gpus:
+    ties = ties_of(kind.gpus)
+    if gpus := crowded_gpus(ties):
         nics = list(dict.fromkeys(nic for gpu in sorted(gpus) for nic in ties[gpu]))
         yield Finding(
             "shared_nic",
             f"GPUs {format_cpu_list(gpus)} share {count(len(nics), 'NIC')} ({listed(nics, 4)}), "
             "so not every GPU has a nearest NIC to itself.",
         )
-
-
-def _assign(
-    gpu: int, ties: Mapping[int, Sequence[str]], owner: dict[str, int], skip: set[str]
-) -> set[str] | None:
-    """Give `gpu` a NIC in `owner`, moving others along their ties; or else the NICs it tried."""
-    reached_from: dict[str, str | None] = {}
-    queue: list[str | None] = [None]
-    for held in queue:
-        for nic in ties[gpu if held is None else owner[held]]:
-            if nic in reached_from or nic in skip:
-                continue
-            reached_from[nic] = held
-            if nic not in owner:
-                while (previous := reached_from[nic]) is not None:
-                    owner[nic], nic = owner[previous], previous
-                owner[nic] = gpu
-                return None
-            queue.append(nic)
-    return set(reached_from)
 
 
 def _pairs(kind: NodeType) -> list[tuple[GpuSlot, GpuSlot]]:

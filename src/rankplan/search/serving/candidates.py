@@ -72,7 +72,7 @@ def slowest_link(hardware: Hardware, shaped: Shaped, *, with_cp: bool = False) -
     if sites is None or not (sites.cp_in_domain if with_cp else sites.tp_in_domain):
         return hardware.inter_node
     span = layout.tp * (layout.cp if with_cp else 1)
-    if min(span, sites.width) > hardware.island_gpus:
+    if not sites.on_islands(span):
         return hardware.pcie
     return island_link(hardware, layout.cp if with_cp else layout.tp)
 

@@ -127,10 +127,7 @@ def _isolation(domains: tuple[FailureDomain, ...]) -> str:
     where = "inside one node" if nodes == 1 else f"on {nodes} nodes"
     if len(domains) == 1:
         return f"Its one replica, {where}, is one failure domain: the loss of any GPU stops it."
-    return (
-        f"Each replica is its own failure domain, {where}, so the loss of one GPU leaves "
-        f"{len(domains) - 1:,} of {len(domains):,} serving."
-    )
+    return f"Each replica is its own failure domain, {where}."
 
 
 def rationale(
@@ -150,10 +147,8 @@ def rationale(
         return words
     passing = sum(each.passes for each in candidates)
     among = f"has the most replicas of the {passing} layouts that pass"
-    words = f"{top.layout.label} {among if passing > 1 else 'is the only layout that passes'}."
-    words += f" Its weights take {top.weight_gib_per_gpu:.2f} GiB a GPU"
-    if top.tp > 1 and top.decode_collective_floor_ms is not None:
-        limit_ms = serving.objective.collective_floor_ms
-        words += f", and its decode collective floor is {top.decode_collective_floor_ms:.2f} ms"
-        words += f", below {limit_ms:g} ms" if limit_ms else ""
+    words = f"It {among if passing > 1 else 'is the only layout that passes'}. Its weights fit"
+    limit_ms = serving.objective.collective_floor_ms
+    if limit_ms and top.tp > 1 and top.decode_collective_floor_ms is not None:
+        words += f", and its decode collective floor is below the objective of {limit_ms:g} ms"
     return f"{words}. {_isolation(domains)}"

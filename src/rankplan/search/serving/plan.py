@@ -58,17 +58,24 @@ def _placement_record(job: Job, site: Site, placement: Placement | None) -> Plac
         hosts=tuple(cluster.nodes[node].name for node in hosts),
         violations=violations(placement, site.fabric),
         failure_domains=failures.replicas(placement, cluster),
+        worst_loss=failures.worst_loss(placement, cluster),
         notes=position_notes(site, hosts) if spans_nodes or site.fabric.known.any() else (),
     )
 
 
-def plan_serving(job: Job, serving: Serving) -> Outcome:
+def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> Outcome:
+    """With `fixed`, only its layout is judged, and that placement is the one reported."""
     site = site_of(job.hardware)
     candidates = candidates_of(job, serving, site)
+    if fixed:
+        candidates = [each for each in candidates if each.layout == fixed.layout] or candidates
     selected = candidates[0] if candidates[0].passes else None
     measure = to_measure(candidates)
     chosen = selected or measure
-    placement = _place(job, site, chosen.layout) if chosen else None
+    if fixed:
+        placement = fixed if chosen and chosen.layout == fixed.layout else None
+    else:
+        placement = _place(job, site, chosen.layout) if chosen else None
     placed = _placement_record(job, site, placement)
     record = PlanRecord(
         kind="serve",

@@ -1,0 +1,51 @@
+"""Ranks against the groups that Megatron-LM's own generator gave."""
+
+import json
+
+import pytest
+from jobs import SMALL_MODEL, plan_and_ranks
+from launch.jobs import training, training_command, written
+
+from rankplan.errors import InputError
+from rankplan.readers.job import read_job
+from rankplan.spec.layout import AXES, Layout
+from rankplan.spec.placement import rank_groups
+
+DENSE = ("tp", "cp", "dp", "pp", "dp-cp")
+
+
+def test_groups_and_ranks_csv_match_megatron(shared):
+    cases = json.loads((shared / "corpus/megatron-rank-groups.json").read_text())["cases"]
+    cases = [case for case in cases if "groups" in case]  # Megatron refuses the others
+    assert len({case["order"] for case in cases}) == 2
+    for case in cases:
+        order, degrees = case["order"].replace("-ep", ""), {axis: case[axis] for axis in AXES}
+        train = {"rank_order": order, "gpus": case["world"], "global_batch": 16 * case["dp"]}
+        cluster = f"{-(-case['world'] // 8)}x dgx-h100"
+        job = {"model": SMALL_MODEL, "cluster": cluster, "train": train, "layout": degrees}
+        _, rows = plan_and_ranks(job)
+        for name in DENSE:
+            axes, expected = tuple(name.split("-")), sorted(case["groups"][name])
+            groups = rank_groups(Layout(**degrees), tuple(order.split("-")), axes)
+            assert sorted(groups.tolist()) == expected
+            in_csv = {}
+            for row in rows:
+                others = tuple(row[axis] for axis in AXES if axis not in axes)
+                in_csv.setdefault(others, []).append(int(row["rank"]))
+            assert sorted(in_csv.values()) == expected
+
+
+@pytest.mark.parametrize(("order", "flagged"), [("tp-cp-pp-dp", True), ("tp-cp-dp-pp", False)])
+def test_megatron_is_told_the_order(tmp_path, order, flagged):
+    job = training({"tp": 2, "pp": 2, "dp": 2}, rank_order=order)
+    words, _ = training_command(written(job, tmp_path))
+    assert ("--use-tp-pp-dp-mapping" in words) == flagged
+
+
+@pytest.mark.parametrize(
+    ("layout", "framework", "problem"),
+    [({}, "torchtitan", "cannot number"), ({"zero": 3}, "megatron", "Megatron-FSDP")],
+)
+def test_an_order_that_will_not_run_is_refused(layout, framework, problem):
+    with pytest.raises(InputError, match=problem):
+        read_job(training(layout, framework=framework, rank_order="tp-cp-pp-dp"))
