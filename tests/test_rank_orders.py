@@ -23,7 +23,9 @@ def test_groups_and_ranks_csv_match_megatron(shared):
         train = {"rank_order": order, "gpus": case["world"], "global_batch": 16 * case["dp"]}
         cluster = f"{-(-case['world'] // 8)}x dgx-h100"
         job = {"model": SMALL_MODEL, "cluster": cluster, "train": train, "layout": degrees}
-        _, rows = plan_and_ranks(job)
+        # Only the experts of such a case let Megatron start it, so a dense job has no ranks.csv.
+        needs_experts = order.endswith("dp") and case["cp"] > 1 and case["pp"] > 1
+        rows = [] if needs_experts else plan_and_ranks(job)[1]
         for name in DENSE:
             axes, expected = tuple(name.split("-")), sorted(case["groups"][name])
             groups = rank_groups(Layout(**degrees), tuple(order.split("-")), axes)
@@ -32,7 +34,7 @@ def test_groups_and_ranks_csv_match_megatron(shared):
             for row in rows:
                 others = tuple(row[axis] for axis in AXES if axis not in axes)
                 in_csv.setdefault(others, []).append(int(row["rank"]))
-            assert sorted(in_csv.values()) == expected
+            assert needs_experts or sorted(in_csv.values()) == expected
 
 
 @pytest.mark.parametrize(("order", "flagged"), [("tp-cp-pp-dp", True), ("tp-cp-dp-pp", False)])
@@ -44,7 +46,11 @@ def test_megatron_is_told_the_order(tmp_path, order, flagged):
 
 @pytest.mark.parametrize(
     ("layout", "framework", "problem"),
-    [({}, "torchtitan", "cannot number"), ({"zero": 3}, "megatron", "Megatron-FSDP")],
+    [
+        ({}, "torchtitan", "cannot number"),
+        ({"zero": 3}, "megatron", "Megatron-FSDP"),
+        ({"cp": 2, "pp": 2}, "megatron", "both CP and PP"),
+    ],
 )
 def test_an_order_that_will_not_run_is_refused(layout, framework, problem):
     with pytest.raises(InputError, match=problem):

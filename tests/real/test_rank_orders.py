@@ -18,8 +18,8 @@ MEGATRON_ORDERS = [
 ]
 
 
-def group_of(rank, order, *axes):
-    return next(group for group in rank_groups(LAYOUT, order, axes).tolist() if rank in group)
+def group_of(rank, order, axis, layout=LAYOUT):
+    return next(group for group in rank_groups(layout, order, (axis,)).tolist() if rank in group)
 
 
 @contextlib.contextmanager
@@ -43,29 +43,47 @@ def test_megatrons_generator(order, theirs):
         assert sorted(ours.tolist()) == sorted(generator.get_ranks(name))
 
 
-@pytest.mark.parametrize(("order", "theirs"), MEGATRON_ORDERS)
-@pytest.mark.parametrize("rank", RANKS)
-def test_megatrons_process_groups(order, theirs, rank):
+@contextlib.contextmanager
+def megatron(rank, layout, order):
     state = pytest.importorskip("megatron.core.parallel_state")
     with world(rank):
         try:
             state.initialize_model_parallel(
-                tensor_model_parallel_size=LAYOUT.tp,
-                context_parallel_size=LAYOUT.cp,
-                pipeline_model_parallel_size=LAYOUT.pp,
-                order=theirs,
+                tensor_model_parallel_size=layout.tp,
+                context_parallel_size=layout.cp,
+                pipeline_model_parallel_size=layout.pp,
+                order=order,
                 create_gloo_process_groups=False,
             )
-            groups = {
-                "tp": state.get_tensor_model_parallel_group(),
-                "cp": state.get_context_parallel_group(),
-                "pp": state.get_pipeline_model_parallel_group(),
-                "dp": state.get_data_parallel_group(),
-            }
-            for axis, group in groups.items():
-                assert dist.get_process_group_ranks(group) == group_of(rank, order, axis)
+            yield state
         finally:
             state.destroy_model_parallel()
+
+
+@pytest.mark.parametrize(
+    ("order", "theirs", "layout"),
+    [
+        (*MEGATRON_ORDERS[0], LAYOUT),
+        (*MEGATRON_ORDERS[1], Layout(tp=2, cp=1, pp=4, dp=15)),
+        (*MEGATRON_ORDERS[1], Layout(tp=2, cp=3, pp=1, dp=20)),
+    ],
+)
+@pytest.mark.parametrize("rank", RANKS)
+def test_megatrons_process_groups(order, theirs, layout, rank):
+    with megatron(rank, layout, theirs) as state:
+        groups = {
+            "tp": state.get_tensor_model_parallel_group(),
+            "cp": state.get_context_parallel_group(),
+            "pp": state.get_pipeline_model_parallel_group(),
+            "dp": state.get_data_parallel_group(),
+        }
+        for axis, group in groups.items():
+            assert dist.get_process_group_ranks(group) == group_of(rank, order, axis, layout)
+
+
+def test_megatron_refuses_its_other_order_with_both_cp_and_pp():
+    with pytest.raises(AssertionError, match="pp-last"), megatron(0, LAYOUT, "tp-cp-ep-pp-dp"):
+        pass
 
 
 @pytest.mark.parametrize("rank", RANKS)

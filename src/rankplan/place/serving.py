@@ -145,7 +145,7 @@ def _spread(sites: Sites, pool: Pool, replicas: int) -> tuple[Ints, Ints]:
     in_domain = _turns(domain, np.lexsort((seat, standing)))
     in_leaf = _turns(leaves[team, 0], np.lexsort((in_domain, seat, standing)))
     # A node of unknown position may be under any leaf, so it adds to the worst loss of all.
-    unknown = (leaves < 0).any(axis=1)[team]
+    unknown = leaves.min(axis=1)[team] < 0
     chosen = np.sort(np.lexsort((seat, in_leaf, unknown, standing))[:replicas])
     return team[chosen], seat[chosen]
 

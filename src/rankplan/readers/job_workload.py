@@ -126,13 +126,25 @@ def _rank_order(given: str | None, name: FrameworkName, pins: Pins) -> RankOrder
             place="train.rank_order",
             remedy=f"Give {' or '.join(orders)}, or remove the key.",
         )
-    if name == "megatron" and orders[given] != framework.order and pins.zero in (2, 3):
+    if name == "megatron" and orders[given] != framework.order:
+        _check_megatron_pins(given, pins)
+    return orders[given]
+
+
+def _check_megatron_pins(order: str, pins: Pins) -> None:
+    if pins.zero in (2, 3):
         raise InputError(
-            f"ZeRO {pins.zero} needs Megatron-FSDP, which does not run with {given}",
+            f"ZeRO {pins.zero} needs Megatron-FSDP, which does not run with {order}",
             place="train.rank_order",
             remedy="Remove the key, or set layout.zero to 0 or 1.",
         )
-    return orders[given]
+    # Its grid of experts has no CP and must have the same stages, even for a dense model.
+    if (pins.cp or 1) > 1 and (pins.pp or 1) > 1:
+        raise InputError(
+            f"Megatron does not start {order} with both CP and PP",
+            place="train.rank_order",
+            remedy="Remove the key, or set layout.cp or layout.pp to 1.",
+        )
 
 
 def context_warnings(workload: Serving | Training, model: Model) -> tuple[str, ...]:

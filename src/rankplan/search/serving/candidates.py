@@ -27,6 +27,7 @@ class Shaped(Value, frozen=True, eq=False):
 
     layout: Layout
     sites: Sites | None
+    unused_gpus: int
 
 
 def reserve_gib(job: Job, serving: Serving) -> float:
@@ -60,7 +61,7 @@ def shaped_layouts(job: Job, site: Site) -> list[Shaped]:
             layout = replace(
                 layout, dp=min(budget // layout.replica_gpus, sites.room if sites else 1)
             )
-        found.append(Shaped(layout, sites))
+        found.append(Shaped(layout, sites, budget - layout.gpus))
     found = [each for each in found if each.sites] or found
     exact = [each for each in found if each.layout.gpus == job.workload.gpus]
     return exact or found
@@ -105,7 +106,7 @@ def _figures(job: Job, serving: Serving, shaped: Shaped) -> ServingCandidate:
         cp=layout.cp,
         pp=layout.pp,
         dp=layout.dp,
-        unused_gpus=gpu_budget(job) - layout.gpus,
+        unused_gpus=shaped.unused_gpus,
         domain=domain_of(layout, shaped.sites.width if shaped.sites else 1),
         weight_gib_per_gpu=weight_gib,
         fits=weight_gib <= job.hardware.gpu.memory_gib - reserve,
