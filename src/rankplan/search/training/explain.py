@@ -39,9 +39,4 @@ def rationale(
     standing = "is the only set of degrees that passes"
     if len(passing) > 1:
         standing = f"is the fastest of the {len(passing)} sets of degrees that pass"
-    idle = f" It leaves {counted(top.unused_gpus, 'GPU')} unused." if top.unused_gpus else ""
-    return (
-        f"{_settings(top)} {standing}: an estimated {top.step_time_s:.3g} s a step at "
-        f"{top.mfu:.1%} MFU, and {top.memory_gib_per_gpu:.1f} GiB on the fullest GPU.{idle} "
-        f"{_placement(placed, boundaries_known)}"
-    )
+    return f"{top.layout.label} {standing}. {_placement(placed, boundaries_known)}"

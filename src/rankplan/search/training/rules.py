@@ -78,6 +78,10 @@ def _framework_rules(case: Case, layouts: Layouts) -> list[Rule]:
             (layouts.zero >= 2) & (rank_order(case.training) != framework.order),
             f"{name} has ZeRO {{zero}} only in its default rank order.",
         ),
+        Rule(
+            (layouts.cp > 1) & (layouts.pp > 1) & (rank_order(case.training) != framework.order),
+            f"{name} joins CP with a pipeline only in its default rank order.",
+        ),
         Rule(~has_zero, f"{name} has no ZeRO {{zero}}."),
         Rule(
             has_zero & (layouts.pp > 1) & ~np.isin(layouts.zero, framework.zero_stages_with_pp),
