@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from rankplan.errors import InputError
 from rankplan.folder import write_folder
 from rankplan.launch import check_launchable, launch_files
 from rankplan.readers.job import read_job
@@ -17,7 +18,14 @@ from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster
 from rankplan.spec.job import Serving
+from rankplan.spec.layout import Layout, RankOrder
+from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome
+from rankplan.spec.repair import Repair
+from rankplan.spec.stored_job import fold
+
+if TYPE_CHECKING:
+    from rankplan.search.allocation import HostOrder
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,8 +35,13 @@ def plan_outcome(source: JobSource, overrides: Mapping[str, Any] | None = None) 
     if job.launch:
         check_launchable(job)
     if isinstance(job.workload, Serving):
-        return plan_serving(job, job.workload)
-    return plan_training(job, job.workload)
+        return _standing_alone(plan_serving(job, job.workload))
+    return _standing_alone(plan_training(job, job.workload))
+
+
+def _standing_alone(outcome: Outcome) -> Outcome:
+    record = msgspec.structs.replace(outcome.record, job=fold(outcome.job))
+    return msgspec.structs.replace(outcome, record=record)
 
 
 def write_outcome(outcome: Outcome, folder: str | os.PathLike[str]) -> list[Path]:
@@ -36,6 +49,56 @@ def write_outcome(outcome: Outcome, folder: str | os.PathLike[str]) -> list[Path
     if outcome.job.launch and outcome.placement:
         files |= {f"launch/{name}": text for name, text in launch_files(outcome).items()}
     return write_folder(Path(folder), files)
+
+
+def read_placed(path: str | os.PathLike[str]) -> tuple[Outcome, Placement]:
+    """A stored plan that has ranks."""
+    from rankplan.readers.stored_plan import read_plan
+
+    outcome = read_plan(path)
+    if outcome.placement is None:
+        raise InputError(
+            "the plan places no ranks, because no layout passed",
+            file=os.fspath(path),
+            remedy="Apply one of its remedies, and plan again.",
+        )
+    return outcome, outcome.placement
+
+
+def repair_plan(path: str | os.PathLike[str], lost: str) -> tuple[Repair, Outcome | None]:
+    from rankplan.readers.allocation import node_names
+    from rankplan.search.repair import repair
+
+    done, outcome = repair(*read_placed(path), node_names(lost, "--lost"))
+    return done, _standing_alone(outcome) if outcome else None
+
+
+def order_allocation(
+    fabric: Sequence[str], nodes: str | None, gpus: int | None, replica: Layout, order: RankOrder
+) -> "HostOrder":
+    """What is not given comes from the Slurm job."""
+    from rankplan.place.allocation import allocated
+    from rankplan.readers import allocation
+    from rankplan.search.allocation import hosts_for_degrees
+
+    names = allocation.allocated_names(nodes)
+    node = allocation.usual_hardware(allocation.gpus_per_node(gpus))
+    cluster = allocation.read_fabric(fabric)
+    found = hosts_for_degrees(allocated(node, cluster, names), replica, order)
+    return msgspec.structs.replace(found, warnings=cluster.warnings + found.warnings)
+
+
+def order_planned(path: str, fabric: Sequence[str], nodes: str | None) -> "HostOrder":
+    from rankplan.readers import allocation
+    from rankplan.search.allocation import hosts_for_plan
+
+    outcome, placement = read_placed(path)
+    names = allocation.allocated_names(nodes)
+    unwired = not any(node.switches for node in outcome.job.hardware.cluster.nodes)
+    asks = fabric or (unwired and allocation.in_slurm_job())
+    cluster = allocation.read_fabric(fabric) if asks else Cluster()
+    found = hosts_for_plan(outcome.job, placement, names, cluster if cluster.nodes else None)
+    return msgspec.structs.replace(found, warnings=cluster.warnings + found.warnings)
 
 
 def discover_cluster(

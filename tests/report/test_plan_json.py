@@ -10,6 +10,7 @@ from rankplan.api import plan_outcome
 from rankplan.readers.job_file import job_schema
 from rankplan.report import plan_files, plan_json, plan_schema
 from rankplan.spec.plan import PlanRecord
+from rankplan.spec.stored_job import StoredJob
 
 SHARED_JOBS = ["serve-70b-fixture", "serve-llama-70b", "train-llama-70b"]
 
@@ -64,5 +65,7 @@ def test_the_same_job_gives_the_same_bytes(pipelines):
 
 def test_the_reference_names_every_key():
     manual = (ROOT / "docs/plan-files.md").read_text(encoding="utf-8")
-    keys = {key for each in plan_schema()["$defs"].values() for key in each["properties"]}
+    of_job = msgspec.json.schema(StoredJob)["$defs"]  # for programs; the schema describes it
+    kinds = [each for name, each in plan_schema()["$defs"].items() if name not in of_job]
+    keys = {key for each in kinds for key in each["properties"]}
     assert {key for key in keys if f"`{key}`" not in manual} == set()

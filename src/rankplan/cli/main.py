@@ -6,8 +6,11 @@ import click
 
 from rankplan.cli import output
 from rankplan.cli.discover import discover
+from rankplan.cli.hosts import hosts
 from rankplan.cli.plan import plan
+from rankplan.cli.repair import repair
 from rankplan.cli.schema import schema
+from rankplan.cli.where import where
 from rankplan.errors import InputError
 
 BAD_INPUT = 2
@@ -30,7 +33,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plan, discover, schema],
+    commands=[plan, discover, hosts, repair, where, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="rankplan", message="rankplan %(version)s")

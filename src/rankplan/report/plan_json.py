@@ -12,7 +12,10 @@ _SPELLED_OUT = 24  # members of one list or mapping; the rest take one line each
 
 def plan_json(record: PlanRecord) -> str:
     """Indented where people read it, and a line a record in the lists that grow with a cluster."""
-    return _lay_out(msgspec.json.encode(record), b"\n").decode() + "\n"
+    fields = msgspec.json.decode(msgspec.json.encode(record), type=dict[str, msgspec.Raw])
+    job = bytes(fields.pop("job"))  # for programs, so it takes one line
+    rest = _lay_out(msgspec.json.encode(fields), b"\n").removesuffix(b"\n}")
+    return (rest + b',\n  "job": ' + job + b"\n}\n").decode()
 
 
 def plan_schema() -> dict[str, Any]:

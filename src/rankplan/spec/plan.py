@@ -7,6 +7,7 @@ from rankplan.spec.job import Job, Policy
 from rankplan.spec.layout import Axis, Layout, RankOrder, Recompute
 from rankplan.spec.placement import Binding, Placement
 from rankplan.spec.precision import Precision
+from rankplan.spec.stored_job import StoredJob
 from rankplan.spec.value import Default, Value
 
 PLAN_FORMAT_VERSION = 1
@@ -212,6 +213,7 @@ class PlanRecord(Value, frozen=True, kw_only=True):
     layouts_searched: int
     rejected: dict[str, int]  # of those searched, how many each reason code stopped
     placement: PlacementRecord
+    job: StoredJob | None = None  # in every written plan
 
     @property
     def chosen(self) -> ServingCandidate | TrainingCandidate | None:

@@ -1,0 +1,52 @@
+"""`rankplan hosts`."""
+
+from typing import Any
+
+import click
+
+from rankplan.cli import output
+from rankplan.errors import InputError
+
+_DEGREE = click.IntRange(1, 2**20)
+
+
+@click.command(short_help="Print an allocation's hosts in rank order.")
+@click.option("--fabric", metavar="FILE", multiple=True, help="Which node is on which switch.")
+@click.option("--nodes", metavar="LIST", help="The allocation, as a hostlist.")
+@click.option("--gpus-per-node", metavar="N", type=int, help="The ranks on each node.")
+@click.option("--tp", metavar="N", type=_DEGREE, help="The tensor-parallel degree.")
+@click.option("--cp", metavar="N", type=_DEGREE, help="The context-parallel degree.  [default: 1]")
+@click.option("--pp", metavar="N", type=_DEGREE, help="The pipeline degree.  [default: 1]")
+@click.option("--framework", metavar="NAME", help="A training framework or a serving engine.")
+@click.option("--rank-order", metavar="ORDER", help="Fastest axis first, such as tp-cp-pp-dp.")
+@click.option("--plan", metavar="PLAN", help="Take the degrees, fabric and prices from a plan.")
+def hosts(fabric: tuple[str, ...], nodes: str | None, plan: str | None, **shape: Any) -> None:
+    """Print all of an allocation's hosts in rank order, one a line. It needs no model.
+
+    DP takes the GPUs that TP, CP and PP leave. Inside a Slurm job, --fabric, --nodes and
+    --gpus-per-node default to the job's own. Warnings go to standard error.
+
+    \b
+    Example:
+      rankplan hosts --tp 8 --pp 4 --framework megatron > hosts.txt
+    """
+    for key, value in shape.items():
+        flag = "--" + key.replace("_", "-")
+        if plan is not None and value is not None:
+            raise InputError("the plan already sets this", place=flag, remedy="Remove it.")
+        if plan is None and value is None and key in ("tp", "framework"):
+            raise InputError("is missing", place=flag, remedy="Give it, or give --plan.")
+
+    from rankplan import api
+    from rankplan.readers.allocation import framework_order
+    from rankplan.spec.layout import Layout
+
+    if plan is None:
+        replica = Layout(tp=shape["tp"], cp=shape["cp"] or 1, pp=shape["pp"] or 1, dp=1)
+        order = framework_order(shape["framework"], shape["rank_order"])
+        found = api.order_allocation(fabric, nodes, shape["gpus_per_node"], replica, order)
+    else:
+        found = api.order_planned(plan, fabric, nodes)
+    for warning in found.warnings:
+        output.complain(f"Warning: {warning}")
+    output.show((name, "plain") for name in found.names)

@@ -1,0 +1,69 @@
+"""Order the hosts that a scheduler has already chosen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan.cost.collectives import Rates, Route
+from rankplan.cost.fabric import Fabric
+from rankplan.cost.flows import Seating
+from rankplan.place.pool import pool_of
+from rankplan.place.scores import best, score, traffic_of
+from rankplan.place.training import Request, place_training
+from rankplan.spec.cluster import Cluster, Node
+from rankplan.spec.hardware import FreeNode, Hardware
+from rankplan.spec.job import Policy
+from rankplan.spec.layout import Layout, RankOrder
+from rankplan.spec.placement import Floats, Ints, Placement
+
+# With no model, only the usual order of the axes' exposed traffic is known. These are weights.
+_NOMINAL_BYTES = {
+    Route("ring", ("tp",)): 1e11,
+    Route("ring", ("cp",)): 1e10,
+    Route("ring", ("dp",)): 2e9,
+    Route("chain", ("pp",)): 1e9,
+}
+
+
+def allocated(hardware: Hardware, cluster: Cluster, names: Sequence[str]) -> Hardware:
+    """The hardware with these nodes free, whole, and no others. Strangers have no position."""
+    known, wanted = {node.name for node in cluster.nodes}, set(names)
+    nodes = cluster.nodes + tuple(Node(name) for name in names if name not in known)
+    gpus = tuple(sorted(gpu for island in hardware.islands for gpu in island))
+    return replace(
+        hardware,
+        cluster=replace(cluster, nodes=nodes),
+        free=tuple(FreeNode(at, gpus) for at, node in enumerate(nodes) if node.name in wanted),
+        oversubscription=hardware.oversubscription or cluster.oversubscription,
+    )
+
+
+def request_by_rates(layout: Layout, order: RankOrder, policy: Policy) -> Request:
+    """A request that needs no model: it prices the rate that each axis gets."""
+    routes = tuple(route for route in _NOMINAL_BYTES if layout.degree(route.axes[0]) > 1)
+
+    def price(rates: Rates) -> Floats:
+        times = (_NOMINAL_BYTES[r] * rates[r].s_per_byte + rates[r].step_s for r in routes)
+        return np.asarray(sum(times, np.zeros(1)))
+
+    return Request(layout=layout, order=order, policy=policy, routes=routes, price=price)
+
+
+def order_hosts(
+    request: Request, fabric: Fabric, planned: Placement | None = None
+) -> tuple[Ints, Placement]:
+    """All free nodes in rank order, idle ones last.
+
+    With `planned`, each position keeps that plan's ranks, as its launch files expect.
+    """
+    pool = pool_of(fabric)
+    placement = place_training(request, pool, fabric).placement
+    order = np.r_[placement.hosts, pool.nodes[~np.isin(pool.nodes, placement.hosts)]]
+    if planned is None:
+        return order, placement
+    seating = Seating(planned.layout, planned.order, planned.host_of_rank, planned.gpu_of_rank)
+    orders, used = np.array([order, pool.nodes]), len(planned.hosts)
+    traffic = traffic_of(seating, request.routes, fabric)
+    order = orders[best(score(traffic, fabric, orders[:, :used], request.price), request.policy)]
+    return order, replace(planned, hosts=order[:used])

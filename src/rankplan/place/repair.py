@@ -1,0 +1,171 @@
+"""Give a lost node's ranks other GPUs, and leave every other rank where it is."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import groupby
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan.cost.fabric import Fabric, build_fabric
+from rankplan.cost.flows import Seating
+from rankplan.place.pool import pool_of
+from rankplan.place.scores import Traffic, best, score, traffic_of
+from rankplan.place.seats import Seat, placement_of, seats_of
+from rankplan.place.serving import place_serving, replica_sites
+from rankplan.place.training import Request
+from rankplan.spec.hardware import FreeNode, Hardware
+from rankplan.spec.placement import Ints, Placement
+
+Gpus = tuple[int, ...]
+
+HOSTS_PRICED_IN_ALL = 2**21  # the budget that limits how many distant spares are priced
+LEAST_PRICED = 4
+
+
+def _gpus_like(like: Gpus, free: Gpus, hardware: Hardware) -> Gpus | None:
+    """Free GPUs that share NVLink as `like` do: the same ones if possible."""
+    if set(like) <= set(free):
+        return like
+    island_of = {gpu: island for island in hardware.islands for gpu in island}
+    left, taken = list(free), list[int]()
+    for _, run in groupby(like, island_of.__getitem__):
+        size = len(list(run))
+        rooms = ([gpu for gpu in left if gpu in island] for island in hardware.islands)
+        room = next((gpus for gpus in rooms if len(gpus) >= size), None)
+        if room is None:
+            return None
+        taken += room[:size]
+        left = [gpu for gpu in left if gpu > taken[-1]]  # a host's ranks take ascending GPUs
+    return tuple(taken)
+
+
+def _offers(like: Gpus, unused: dict[int, Gpus], hardware: Hardware) -> dict[int, Gpus]:
+    fits = {free: _gpus_like(like, free, hardware) for free in set(unused.values())}
+    return {node: gpus for node, free in unused.items() if (gpus := fits[free])}
+
+
+def _distance(fabric: Fabric, node: int, others: Ints) -> Ints:
+    """0 in the node's NVLink domain, 1 on its leaf, 2 under its spine, and so on."""
+    levels = (fabric.domain_of_node, *(tier.switch_of_node for tier in fabric.tiers))
+    shared = [ids[others] == ids[node] for ids in levels]
+    return np.asarray(np.argmax([*shared, np.ones(len(others), dtype=bool)], axis=0))
+
+
+def _contenders(fabric: Fabric, node: int, spares: Ints, most: int) -> Ints:
+    """One spare of each NVLink domain and leaf, nearest first."""
+    domain = fabric.domain_of_node[spares]
+    shared = np.where(np.bincount(fabric.domain_of_node)[domain] > 1, domain, -1)
+    first = np.unique([shared, fabric.leaf_of_node[spares]], axis=1, return_index=True)[1]
+    kinds = spares[np.sort(first)]
+    return np.asarray(kinds[np.argsort(_distance(fabric, node, kinds), kind="stable")][:most])
+
+
+def _cheapest(request: Request, traffic: Traffic, fabric: Fabric, orders: Ints) -> int:
+    return best(score(traffic, fabric, orders, request.price), request.policy)
+
+
+def mend_training(
+    placement: Placement, lost: Collection[int], request: Request, fabric: Fabric
+) -> Placement | None:
+    """A spare node in each lost one's position; None when there are too few."""
+    (seats,) = seats_of(placement, placement.layout.gpus)
+    hosts, used = placement.hosts.copy(), set(placement.hosts.tolist())
+    unused = {free.node: free.gpus for free in fabric.hardware.free if free.node not in used}
+    holes = [at for at, (node, _) in enumerate(seats) if node in lost]
+    if len(holes) > len(unused):
+        return None
+    seating = Seating(request.layout, request.order, placement.host_of_rank, placement.gpu_of_rank)
+    traffic = traffic_of(seating, request.routes, fabric)
+    most = max(HOSTS_PRICED_IN_ALL // (len(hosts) * len(holes)), LEAST_PRICED)
+    # The fullest hosts choose first. Among them, no stranger takes a neighbour's spare.
+    turns = sorted((-len(seats[at][1]), reach, at) for at in holes for reach in (0, 1, np.inf))
+    for _, reach, at in turns:
+        node, like = seats[at]
+        if node not in lost:
+            continue
+        if not (offers := _offers(like, unused, fabric.hardware)):
+            return None
+        spares = np.array(list(offers))
+        if len(spares := spares[_distance(fabric, node, spares) <= reach]):
+            spares = _contenders(fabric, node, spares, most)
+            orders = np.tile(hosts, (len(spares), 1))
+            orders[:, at] = spares
+            chosen = _cheapest(request, traffic, fabric, orders) if len(spares) > 1 else 0
+            hosts[at] = spare = int(spares[chosen])
+            seats[at] = spare, offers[spare]
+            del unused[spare]
+    return placement_of(seats, placement.layout, placement.order)
+
+
+def _unused(hardware: Hardware, replicas: list[list[Seat]]) -> dict[int, Gpus]:
+    taken: dict[int, set[int]] = defaultdict(set)
+    for node, gpus in (seat for seats in replicas for seat in seats):
+        taken[node].update(gpus)
+    left = ((f.node, tuple(g for g in f.gpus if g not in taken[f.node])) for f in hardware.free)
+    return {node: gpus for node, gpus in left if gpus}
+
+
+def _mend_replica(
+    seats: list[Seat], lost: Collection[int], unused: dict[int, Gpus], fabric: Fabric
+) -> list[Seat]:
+    """The nearest seats, on the emptiest nodes; none if one is missing."""
+    seats, domains = list(seats), fabric.domain_of_node[[node for node, _ in seats]].tolist()
+    for at, (node, like) in enumerate(seats):
+        if node not in lost:
+            continue
+        offers = _offers(like, unused, fabric.hardware)
+        spares = np.setdiff1d(np.array(list(offers), dtype=np.int64), [n for n, _ in seats])
+        if domains.count(domains[at]) > 1:  # its figures hold only on NVLink
+            spares = spares[_distance(fabric, node, spares) == 0]
+        if not len(spares):
+            return []
+        room = np.array([len(unused[spare]) for spare in spares.tolist()])
+        spare = int(spares[np.lexsort((-room, _distance(fabric, node, spares)))[0]])
+        seats[at] = spare, offers[spare]
+    return seats
+
+
+def _fresh_replicas(
+    placement: Placement, unused: dict[int, Gpus], wanted: int, hardware: Hardware
+) -> list[list[Seat]]:
+    """Whole replicas of the plan's shape on the GPUs that are left."""
+    if not unused or not wanted:
+        return []
+    layout = placement.layout
+    hardware = replace(hardware, free=tuple(FreeNode(*each) for each in sorted(unused.items())))
+    pool = pool_of(build_fabric(hardware))
+    sites = replica_sites(hardware, pool, replace(layout, dp=1))
+    old = seats_of(placement, layout.replica_gpus)[0]
+    if sites is None or sites.width != len(old[0][1]):
+        return []
+    if len(old) > 1 and layout.tp > sites.width and not sites.tp_in_domain:
+        nodes = hardware.cluster.nodes
+        if nodes[old[0][0]].nvlink_domain is not None:  # TP would leave NVLink
+            return []
+    layout = replace(layout, dp=min(wanted, sites.room))
+    return seats_of(place_serving(sites, pool, layout, placement.order), layout.replica_gpus)
+
+
+def mend_serving(placement: Placement, lost: Collection[int], fabric: Fabric) -> Placement | None:
+    """As many replicas as the free GPUs still hold; None when that is none."""
+    replicas = seats_of(placement, placement.layout.replica_gpus)
+    unused = _unused(fabric.hardware, replicas)
+    for at, seats in enumerate(replicas):
+        if any(node in lost for node, _ in seats):
+            replicas[at] = _mend_replica(seats, lost, unused, fabric)
+            for node, gpus in set(seats) ^ set(replicas[at]):  # seats given up, and seats taken
+                if node not in lost:
+                    unused[node] = tuple(sorted(set(unused.get(node, ())) ^ set(gpus)))
+    gaps = [at for at, seats in enumerate(replicas) if not seats]
+    unused = _unused(fabric.hardware, replicas)
+    fresh = _fresh_replicas(placement, unused, len(gaps), fabric.hardware)
+    for at, seats in zip(gaps, fresh, strict=False):
+        replicas[at] = seats
+    for at in reversed(gaps[len(fresh) :]):  # the last replica takes the number, and no other moves
+        replicas[at] = replicas[-1]
+        replicas.pop()
+    if not replicas:
+        return None
+    layout = replace(placement.layout, dp=len(replicas))
+    return placement_of([seat for seats in replicas for seat in seats], layout, placement.order)

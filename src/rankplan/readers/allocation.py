@@ -1,0 +1,110 @@
+"""An allocation: from the command line, or else from the Slurm job that this runs in."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rankplan.errors import InputError
+from rankplan.hostlist import expand
+from rankplan.readers.hardware import ClusterSection, resolve_hardware
+from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, LinkSection, LinksSection
+from rankplan.readers.topology import parse_cluster, read_cluster, split_hosts
+from rankplan.readers.topology.live import TIME_LIMIT_S, _output
+from rankplan.readers.topology.source import Source
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.frameworks import ENGINE_ORDERS, FRAMEWORKS
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.layout import RankOrder
+
+_NODE_LIST = "SLURM_JOB_NODELIST"
+_GPU_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
+
+
+def in_slurm_job() -> bool:
+    return bool(os.environ.get(_NODE_LIST))
+
+
+def _missing(flag: str, source: str) -> InputError:
+    return InputError(
+        "is missing", place=flag, remedy=f"Give it, or run inside a Slurm job that {source}."
+    )
+
+
+def node_names(hostlist: str, place: str) -> list[str]:
+    """Each name once."""
+    try:
+        names = list(dict.fromkeys(expand(hostlist)))
+    except InputError as error:
+        raise InputError(error.problem, place=place, remedy=error.remedy) from None
+    if not names:
+        raise InputError("names no node", place=place, remedy="Give a list such as gpu[01-04].")
+    return names
+
+
+def allocated_names(given: str | None) -> list[str]:
+    if given is not None:
+        return node_names(given, "--nodes")
+    if not in_slurm_job():
+        raise _missing("--nodes", f"sets {_NODE_LIST}")
+    return node_names(os.environ[_NODE_LIST], _NODE_LIST)
+
+
+def gpus_per_node(given: int | None) -> int:
+    place = "--gpus-per-node"
+    if given is None:
+        place = next((name for name in _GPU_COUNTS if os.environ.get(name)), "")
+        if not place:
+            raise _missing("--gpus-per-node", f"sets {' or '.join(_GPU_COUNTS)}")
+        # Slurm writes 8, h100:8, or several of those with commas.
+        counts = [part.rpartition(":")[2].strip() for part in os.environ[place].split(",")]
+        given = sum(map(int, counts)) if all(re.fullmatch("[0-9]{1,9}", n) for n in counts) else 0
+    if not 1 <= given <= MAX_GPUS_PER_NODE:
+        problem = f"is not a count from 1 to {MAX_GPUS_PER_NODE:,}"
+        raise InputError(problem, place=place, remedy="Give --gpus-per-node such a count.")
+    return given
+
+
+def read_fabric(files: Sequence[str]) -> Cluster:
+    """With no file, Slurm's. A job can start without it, so its failure is only a warning."""
+    if files:
+        cluster = read_cluster([split_hosts(name) for name in files])
+        if not cluster.nodes:
+            remedy = "Give a file that says which node is on which switch."
+            raise InputError("names no nodes", file=files[0], remedy=remedy)
+        return cluster
+    if not in_slurm_job():
+        raise _missing("--fabric", "has a topology")
+    try:
+        text = _output(("scontrol", "show", "topology"), TIME_LIMIT_S)
+        return parse_cluster(text, Source("scontrol"))
+    except InputError as error:
+        return Cluster(warnings=(f"`scontrol show topology` gave no fabric: {error.problem}",))
+
+
+def usual_hardware(gpus: int) -> Hardware:
+    """A node whose GPUs all share NVLink. Only the order of its links' speeds matters."""
+    links = LinksSection(intra_node=LinkSection())
+    section = ClusterSection(nodes=1, gpus_per_node=gpus, gpu="h100-sxm", links=links)
+    return resolve_hardware(section, Path(), needs_rates=False)[0]
+
+
+def framework_order(framework: str, asked: str | None) -> RankOrder:
+    orders: dict[str, tuple[RankOrder, ...]] = {}
+    for name, each in FRAMEWORKS.items():
+        orders[name] = (each.order, *each.other_orders)
+    for engine, order in ENGINE_ORDERS.items():
+        orders[engine] = (order,)
+    if framework not in orders:
+        remedy = f"Choose from {', '.join(orders)}."
+        raise InputError(f"{framework[:40]!r} is unknown", place="--framework", remedy=remedy)
+    spelled = {"-".join(order): order for order in orders[framework]}
+    if asked is None:
+        return orders[framework][0]
+    if (key := asked.replace("-ep", "")) not in spelled:  # Megatron's own spelling has EP
+        raise InputError(
+            f"{framework} has no order {asked[:40]!r}",
+            place="--rank-order",
+            remedy=f"Give {' or '.join(spelled)}.",
+        )
+    return spelled[key]

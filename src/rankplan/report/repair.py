@@ -1,0 +1,44 @@
+"""What a repair moved, and what it costs."""
+
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from rankplan.report.words import aligned, figure, printable
+from rankplan.spec.repair import Repair, Standing
+
+_MOVES_SHOWN = 12
+_TONES = {"unchanged": "good", "repaired": "good", "smaller": "warning", "impossible": "bad"}
+_ROWS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("Layout", "layout", lambda layout: layout.label),
+    ("Estimated step time, s", "step_time_s", "{:,.3f}".format),
+    ("Estimated tokens/s", "tokens_per_s", figure),
+    ("Global batch", "global_batch", "{:,}".format),
+    ("Replicas", "replicas", "{:,}".format),
+    ("Split groups", "split_groups", "{:,}".format),
+    ("Spare nodes", "spare_nodes", "{:,}".format),
+)
+
+
+def _cost(before: Standing, after: Standing) -> list[str]:
+    rows = [
+        (title, show(getattr(before, key)), show(getattr(after, key)))
+        for title, key, show in _ROWS
+        if getattr(before, key) is not None and getattr(after, key) is not None
+    ]
+    return ["  " + "  ".join(row).rstrip() for row in aligned([("", "before", "after"), *rows])]
+
+
+def repair_lines(repair: Repair, columns: int) -> list[tuple[str, str]]:
+    """(text, tone) pairs."""
+    headline = textwrap.wrap(printable(repair.message), columns)
+    lines = []
+    for move in repair.moves[:_MOVES_SHOWN]:
+        first, last = move.first_rank, move.last_rank
+        ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+        lines.append(f"  {ranks}: from {move.source} to {move.target}")
+    if len(repair.moves) > _MOVES_SHOWN:
+        lines.append(f"  and {len(repair.moves) - _MOVES_SHOWN:,} more, which --json lists")
+    if repair.after:
+        lines += ["", *_cost(repair.before, repair.after), ""]
+    return [(line, _TONES[repair.status]) for line in headline] + [(t, "plain") for t in lines]

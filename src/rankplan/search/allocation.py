@@ -1,0 +1,100 @@
+"""The rank order of an allocation's hosts, from bare degrees or from a plan."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import asdict, replace
+
+from rankplan.cost.fabric import Fabric, build_fabric
+from rankplan.errors import InputError
+from rankplan.hostlist import compress
+from rankplan.place.allocation import allocated, order_hosts, request_by_rates
+from rankplan.place.boundaries import violations
+from rankplan.place.training import Request
+from rankplan.search.common import counted
+from rankplan.search.training.timing import price_of
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.job import Job, Training
+from rankplan.spec.layout import Layout, Pins, RankOrder
+from rankplan.spec.placement import Ints, Placement
+from rankplan.spec.value import Value
+
+_NAMES_SHOWN = 16
+
+
+class HostOrder(Value, frozen=True):
+    names: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def pinned(job: Job, layout: Layout) -> Job:
+    """The job with this layout as its only one."""
+    workload = replace(job.workload, gpus=job.workload.gpus and layout.gpus)
+    return replace(job, pins=Pins(**asdict(layout)), workload=workload)
+
+
+def request_of(job: Job, placement: Placement) -> Request:
+    """How the job prices other hosts for its placement."""
+    layout = placement.layout
+    request, job = request_by_rates(layout, placement.order, job.policy), pinned(job, layout)
+    if not isinstance(job.workload, Training):
+        return request
+    routes, price = price_of(job, job.workload, layout)
+    return replace(request, routes=routes, price=price)
+
+
+def _some(names: Sequence[str]) -> str:
+    return compress(names[:_NAMES_SHOWN]) + (" and more" if len(names) > _NAMES_SHOWN else "")
+
+
+def _host_order(order: Ints, placement: Placement, fabric: Fabric) -> HostOrder:
+    nodes = [fabric.hardware.cluster.nodes[node] for node in order.tolist()]
+    warnings = []
+    if unknown := [node.name for node in nodes if not node.switches and len(nodes) > 1]:
+        warnings.append(
+            f"The fabric lacks the position of {counted(len(unknown), 'node')} "
+            f"({_some(unknown)}). Each counts as far from all others."
+        )
+    split = violations(placement, fabric)
+    for axis, groups in Counter(each.axis for each in split).items():
+        first = next(each.message for each in split if each.axis == axis)
+        total = counted(placement.layout.gpus // placement.layout.degree(axis), "group")
+        warnings.append(f"{axis.upper()} is split in {groups:,} of {total}. {first}")
+    if idle := [node.name for node in nodes[len(placement.hosts) :]]:
+        warnings.append(f"{counted(len(idle), 'node')} with no rank come last: {_some(idle)}.")
+    return HostOrder(tuple(node.name for node in nodes), tuple(warnings))
+
+
+def hosts_for_degrees(hardware: Hardware, replica: Layout, order: RankOrder) -> HostOrder:
+    """DP takes up all the free GPUs."""
+    gpus, needed, per_node = hardware.free_gpus, replica.replica_gpus, hardware.gpus_per_node
+    if gpus % needed:
+        has = f"{counted(len(hardware.free), 'node')} × {per_node} make {counted(gpus, 'GPU')}"
+        shape = f"TP {replica.tp} × CP {replica.cp} × PP {replica.pp} = {needed:,}"
+        problem = f"{has}, which do not divide by {shape}"
+        if gpus < needed:
+            problem = f"too few nodes: {has}, and {shape} needs {-(-needed // per_node):,} nodes"
+        raise InputError(problem, remedy="Change the number of nodes, or the degrees.")
+    fabric = build_fabric(hardware)
+    request = request_by_rates(replace(replica, dp=gpus // needed), order, "boundaries")
+    return _host_order(*order_hosts(request, fabric), fabric)
+
+
+def hosts_for_plan(
+    job: Job, planned: Placement, names: Sequence[str], cluster: Cluster | None
+) -> HostOrder:
+    """`cluster` replaces the plan's own fabric."""
+    own = [job.hardware.cluster.nodes[node].name for node in planned.hosts.tolist()]
+    if len(names) < len(own):
+        raise InputError(
+            f"too few nodes: the allocation has {len(names):,}, and the plan needs {len(own):,} "
+            f"for {planned.layout.label}",
+            remedy="Ask for more nodes, or plan again for these.",
+        )
+    hardware = allocated(job.hardware, cluster or job.hardware.cluster, names)
+    fabric = build_fabric(hardware)
+    if cluster is None and set(names) == set(own):
+        return _host_order(planned.hosts, planned, fabric)
+    request = request_of(replace(job, hardware=hardware), planned)
+    return _host_order(*order_hosts(request, fabric, planned), fabric)

@@ -1,0 +1,204 @@
+"""Plan again after nodes are lost: on spares if there are enough, or else smaller."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan.cost.fabric import build_fabric
+from rankplan.errors import InputError
+from rankplan.place.repair import mend_serving, mend_training
+from rankplan.search.allocation import pinned, request_of
+from rankplan.search.common import counted, divisors
+from rankplan.search.serving.plan import plan_serving
+from rankplan.search.training.plan import plan_training
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.job import Job, Serving, Training
+from rankplan.spec.layout import Layout
+from rankplan.spec.placement import Placement
+from rankplan.spec.plan import Outcome, TrainingCandidate
+from rankplan.spec.repair import Move, Repair, Standing, Status
+
+Attempt = tuple[Outcome | None, str]  # the new plan, and what the user must know about it
+
+MOST_SIZES_TRIED = 16
+
+
+def _indices(hardware: Hardware, names: Sequence[str]) -> frozenset[int]:
+    index = {node.name: at for at, node in enumerate(hardware.cluster.nodes)}
+    if strangers := [name for name in names if name not in index]:
+        more = f" and {len(strangers) - 1:,} more" if len(strangers) > 1 else ""
+        raise InputError(
+            f"{strangers[0]}{more}: not among the cluster's {counted(len(index), 'node')}",
+            place="--lost",
+            remedy=f"Name nodes as the plan does, such as {next(iter(index))}.",
+        )
+    return frozenset(index[name] for name in names)
+
+
+def _without(hardware: Hardware, lost: frozenset[int]) -> Hardware:
+    nodes = list(hardware.cluster.nodes)
+    for at in lost:
+        nodes[at] = replace(nodes[at], available=False)
+    free = tuple(each for each in hardware.free if each.node not in lost)
+    whole = re.sub(r"^[\d,]+ free of ", "", hardware.description)
+    return replace(
+        hardware,
+        cluster=replace(hardware.cluster, nodes=tuple(nodes)),
+        free=free,
+        description=f"{len(free):,} free of {whole}",
+    )
+
+
+def _batch_unit(layout: Layout) -> int:
+    """The sequences that a replica's share of the batch must be a multiple of."""
+    return (layout.micro_batch or 1) * (layout.pp if (layout.virtual_stages or 1) > 1 else 1)
+
+
+def _plan_at(job: Job, training: Training, layout: Layout) -> Outcome:
+    """With the nearest batch that divides, and leaner settings if the shards outgrow memory."""
+    step = layout.dp * _batch_unit(layout)
+    batch = max((2 * training.global_batch + step) // (2 * step), 1) * step
+    training = replace(training, global_batch=batch, gpus=training.gpus and layout.gpus)
+    for settings in (layout, replace(layout, micro_batch=None, recompute=None)):
+        outcome = plan_training(replace(pinned(job, settings), workload=training), training)
+        if outcome.record.selected:
+            break
+    return outcome
+
+
+def _batch_words(old: int, new: int, layout: Layout) -> str:
+    if old == new:
+        return f"The global batch stays {old:,}."
+    keeps = max(divisors(old, layout.dp))
+    return (
+        f"The global batch changes from {old:,} to {new:,}, the nearest that DP {layout.dp} can "
+        f"share out. The largest DP that divides {old:,} is {keeps}."
+    )
+
+
+def _smaller_training(job: Job, training: Training, layout: Layout) -> Attempt:
+    most = min(job.hardware.free_gpus // layout.replica_gpus, layout.dp)
+    why = ""
+    for dp in range(most, max(most - MOST_SIZES_TRIED, 0), -1):
+        outcome = _plan_at(job, training, replace(layout, dp=dp))
+        if new := outcome.record.selected:
+            batch = outcome.record.assumptions.global_batch or training.global_batch
+            words = _batch_words(training.global_batch, batch, new)
+            if new != replace(layout, dp=dp):
+                words += (
+                    f" To fit in memory it uses micro-batch {new.micro_batch} and recompute "
+                    f"{new.recompute}."
+                )
+            return outcome, f"All ranks are placed afresh. {words}"
+        reasons = outcome.record.candidates[0].reasons
+        why = why or f"DP {dp} does not pass. {reasons[0].message}"
+        if any(reason.code == "does_not_fit" for reason in reasons):
+            break  # fewer replicas only hold larger shards
+    return None, why
+
+
+def _training(job: Job, training: Training, old: Placement, lost: frozenset[int]) -> Attempt:
+    if job.hardware.free_gpus >= old.layout.gpus:
+        fabric = build_fabric(job.hardware)
+        if mended := mend_training(old, lost, request_of(job, old), fabric):
+            outcome = plan_training(pinned(job, old.layout), training, mended)
+            if outcome.record.selected:
+                return outcome, "All other ranks stay where they were."
+    return _smaller_training(job, training, old.layout)
+
+
+def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -> Attempt:
+    mended = mend_serving(old, lost, build_fabric(job.hardware))
+    if mended is None:
+        return None, "They are not on nodes that can hold one."
+    layout, least, words = mended.layout, serving.objective.min_replicas, ""
+    if least and layout.dp < least:
+        serving = replace(serving, objective=replace(serving.objective, min_replicas=layout.dp))
+        words = f" The objective of {least} replicas is missed, and is lowered to {layout.dp}."
+    serving = replace(serving, gpus=serving.gpus and layout.gpus)
+    # To pin PP would waive the measurement that a pipeline still needs.
+    pins = replace(job.pins, tp=layout.tp, cp=layout.cp, dp=layout.dp)
+    outcome = plan_serving(replace(job, pins=pins, workload=serving), serving, mended)
+    if outcome.placement is None:
+        return None, outcome.record.rationale
+    return outcome, f"All other replicas keep their GPUs.{words}"
+
+
+def _standing(outcome: Outcome, placement: Placement) -> Standing:
+    record, chosen = outcome.record, outcome.record.chosen
+    standing = Standing(
+        layout=placement.layout,
+        split_groups=len(record.placement.violations),
+        spare_nodes=len(outcome.job.hardware.free) - len(placement.hosts),
+    )
+    if not isinstance(chosen, TrainingCandidate):
+        return replace(standing, replicas=placement.layout.dp)
+    return replace(
+        standing,
+        step_time_s=chosen.step_time_s,
+        tokens_per_s=chosen.tokens_per_s,
+        global_batch=record.assumptions.global_batch,
+    )
+
+
+def _moves(old: Placement, new: Placement, hardware: Hardware) -> tuple[Move, ...]:
+    ranks, nodes = new.layout.gpus, hardware.cluster.nodes
+    source, target = old.hosts[old.host_of_rank[:ranks]], new.hosts[new.host_of_rank]
+    moved = np.flatnonzero((source != target) | (old.gpu_of_rank[:ranks] != new.gpu_of_rank))
+    breaks = (np.diff(moved) > 1) | (np.diff(source[moved]) != 0) | (np.diff(target[moved]) != 0)
+    return tuple(
+        Move(
+            first_rank=int(run[0]),
+            last_rank=int(run[-1]),
+            source=nodes[source[run[0]]].name,
+            target=nodes[target[run[0]]].name,
+        )
+        for run in np.split(moved, np.flatnonzero(breaks) + 1)
+        if len(run)
+    )
+
+
+def _attempt(plan: Outcome, job: Job, old: Placement, lost: frozenset[int]) -> Attempt:
+    if lost.isdisjoint(old.hosts.tolist()):
+        assumptions = replace(plan.record.assumptions, topology=job.hardware.description)
+        return replace(plan, job=job, record=replace(plan.record, assumptions=assumptions)), ""
+    if job.hardware.free_gpus < old.layout.replica_gpus:
+        return None, ""
+    if isinstance(job.workload, Serving):
+        return _serving(job, job.workload, old, lost)
+    return _training(job, job.workload, old, lost)
+
+
+def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair, Outcome | None]:
+    """What the loss of these nodes comes to, and the new plan if there is one."""
+    lost = _indices(plan.job.hardware, names)
+    job = replace(plan.job, hardware=_without(plan.job.hardware, lost))
+    outcome, words = _attempt(plan, job, old, lost)
+    left = (
+        f"What is left is {counted(job.hardware.free_gpus, 'GPU')} on "
+        f"{counted(len(job.hardware.free), 'node')}, and a replica takes "
+        f"{old.layout.replica_gpus:,}."
+    )
+    failed = Repair(
+        status="impossible",
+        message=f"Not one replica can run. {left} {words}".strip(),
+        lost=tuple(names),
+        before=_standing(plan, old),
+    )
+    if outcome is None or (new := outcome.placement) is None:
+        return failed, None
+    moves = _moves(old, new, job.hardware)
+    moved = sum(move.last_rank - move.first_rank + 1 for move in moves)
+    status: Status = "repaired"
+    message = f"Moved {moved:,} of {counted(new.layout.gpus, 'rank')}. {words}"
+    if new is old:
+        status, message = "unchanged", "The plan uses no lost node, so only its spares change."
+    elif new.layout.dp < old.layout.dp:
+        status = "smaller"
+        message = f"Too few spares: DP goes from {old.layout.dp} to {new.layout.dp}. {left} {words}"
+    after = _standing(outcome, new)
+    return replace(
+        failed, status=status, message=message, moved_ranks=moved, moves=moves, after=after
+    ), outcome

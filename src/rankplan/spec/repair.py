@@ -1,0 +1,39 @@
+"""What a repair did. `Repair` is what `rankplan repair --json` prints."""
+
+from typing import Literal
+
+from rankplan.spec.layout import Layout
+from rankplan.spec.value import Value
+
+Status = Literal["unchanged", "repaired", "smaller", "impossible"]
+
+
+class Move(Value, frozen=True, kw_only=True):
+    """Consecutive ranks that now run on other GPUs."""
+
+    first_rank: int
+    last_rank: int
+    source: str
+    target: str
+
+
+class Standing(Value, frozen=True, kw_only=True):
+    """A plan's figures. Those of the other kind of job are null."""
+
+    layout: Layout
+    split_groups: int
+    spare_nodes: int
+    step_time_s: float | None = None
+    tokens_per_s: float | None = None
+    global_batch: int | None = None
+    replicas: int | None = None
+
+
+class Repair(Value, frozen=True, kw_only=True):
+    status: Status
+    message: str
+    lost: tuple[str, ...]
+    moved_ranks: int = 0
+    moves: tuple[Move, ...] = ()
+    before: Standing
+    after: Standing | None = None

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from jobs import SMALL_MODEL
+from stored_plans import LEAF_OF, SERVE, TRAIN, hosts_in, ranks_in, record_in, run, write_plan
+
+import rankplan
+
+TWO_LEAVES = "n[0,3,6,9,1,4,7,10]"
+
+
+def repair(plan, lost, name="new"):
+    new = plan.parent / name
+    result = run("repair", plan, "--lost", lost, "--out", new, "--json")
+    return result.exit_code, json.loads(result.stdout), new
+
+
+def seats(plan):
+    return [(row["node"], row["gpu"]) for row in ranks_in(plan)]
+
+
+def test_a_spare_on_the_same_leaf_costs_nothing_and_no_survivor_moves(tmp_path):
+    launch = {"launcher": "slurm", "command": "pretrain_gpt.py"}
+    plan = write_plan(tmp_path, TRAIN, layout={"dp": 1}, launch=launch)
+    lost = hosts_in(plan)[1]
+    status, done, new = repair(plan, lost)
+    spare = hosts_in(new)[1]
+    assert (status, done["status"], done["moved_ranks"]) == (0, "repaired", 8)
+    assert spare != lost
+    assert LEAF_OF[spare] == LEAF_OF[lost]
+    assert seats(new) == [(spare if node == lost else node, gpu) for node, gpu in seats(plan)]
+    assert done["after"]["step_time_s"] == pytest.approx(done["before"]["step_time_s"])
+    assert list((new / "launch").iterdir())
+
+
+def test_a_distant_spare_splits_groups_and_a_lost_node_never_returns(tmp_path):
+    plan = write_plan(tmp_path, TRAIN, available=TWO_LEAVES + ",n2,n5")
+    first = next(name for name in hosts_in(plan) if LEAF_OF[name] != "leaf2")
+    unused = sorted(
+        {"n0", "n1", "n2", "n3", "n4", "n5", "n6", "n7", "n9", "n10"} - set(hosts_in(plan))
+    )
+    near = [name for name in unused if LEAF_OF[name] == LEAF_OF[first]]
+    _, done, new = repair(plan, ",".join([first, *near]))
+    assert done["after"]["split_groups"] == len(record_in(new)["placement"]["violations"]) > 0
+    _, _, newer = repair(new, done["moves"][0]["target"], "newer")
+    assert not {first, done["moves"][0]["target"]} & set(hosts_in(newer))
+
+
+def test_with_no_spare_dp_shrinks_and_the_batch_is_explained(tmp_path):
+    plan = write_plan(
+        tmp_path, TRAIN, available=TWO_LEAVES, layout={"micro_batch": 1, "virtual_stages": 1}
+    )
+    status, done, new = repair(plan, "n3")
+    assert (status, done["status"], record_in(new)["selected"]["dp"]) == (1, "smaller", 3)
+    assert record_in(new)["assumptions"]["global_batch"] == 63
+    assert "from 64 to 63" in done["message"]
+    assert "n3" not in hosts_in(new)
+    assert "Estimated step time" in run("repair", plan, "--lost", "n3", "--out", new).stdout
+
+
+@pytest.mark.parametrize(("work", "lost", "left"), [(TRAIN, "n[1-11]", 8), (SERVE, "n[0-11]", 0)])
+def test_with_no_replica_left_nothing_is_written(tmp_path, work, lost, left):
+    status, done, new = repair(write_plan(tmp_path, work), lost)
+    assert (status, done["status"], new.exists()) == (1, "impossible", False)
+    assert f"is {left} GPUs" in done["message"]
+
+
+def test_an_unused_node_changes_only_the_spares_and_a_stranger_is_refused(tmp_path):
+    plan = write_plan(tmp_path, TRAIN)
+    status, done, new = repair(plan, min(set(LEAF_OF) - set(hosts_in(plan))))
+    assert (status, done["status"], seats(new)) == (0, "unchanged", seats(plan))
+    assert done["after"] == done["before"] | {"spare_nodes": 3}
+    refused = run("repair", plan, "--lost", "n12", "--out", tmp_path / "x")
+    assert refused.exit_code == 2
+    assert "n12: not among the cluster's 12 nodes" in refused.stderr
+
+
+def test_replicas_move_to_free_gpus_until_there_are_none(tmp_path):
+    plan = write_plan(tmp_path, SERVE, "n[0-2]", serve={"objective": {"min_replicas": 4}})
+    status, _, new = repair(plan, "n0")
+    assert status == 0
+    assert all(a == b for a, b in zip(seats(plan), seats(new), strict=True) if a[0] != "n0")
+    assert sorted(seats(new)) == [(node, str(gpu)) for node in ("n1", "n2") for gpu in range(8)]
+    status, done, newer = repair(new, "n1", "newer")
+    assert (status, done["after"]["replicas"], hosts_in(newer)) == (1, 2, ["n2"])
+    assert "objective of 4 replicas is missed" in done["message"]
+
+
+def test_two_broken_pipelines_make_one_whole(tmp_path):
+    plan = write_plan(tmp_path, SERVE, "n[0-3]", layout={"tp": 8, "pp": 2, "dp": 2})
+    a, b, c, d = hosts_in(plan)
+    status, _, new = repair(plan, f"{a},{d}")
+    assert (status, set(hosts_in(new))) == (1, {b, c})
+
+
+def test_a_pipeline_to_measure_is_still_unmeasured(tmp_path):
+    job = {"serve": {"engine": "vllm", "gpus": 16, "objective": {"collective_floor_ms": 20}}}
+    plan = write_plan(tmp_path, job | {"model": "llama-3.1-405b"})
+    _, _, new = repair(plan, hosts_in(plan)[0])
+    assert record_in(new)["selected"] is None
+    assert record_in(new)["to_measure"] == record_in(plan)["to_measure"] is not None
+
+
+def test_a_spare_in_the_same_nvlink_domain_keeps_tp_whole(tmp_path):
+    cluster = {"gpu": "gb200", "nodes": 36, "gpus_per_node": 4}
+    layout = {"tp": 16, "cp": 1, "pp": 1, "dp": 8}
+    job = TRAIN | {"model": SMALL_MODEL, "cluster": cluster, "layout": layout}
+    rankplan.plan(job).write(tmp_path / "plan")
+    hosts = hosts_in(tmp_path / "plan")
+    status, done, _ = repair(tmp_path / "plan", f"{hosts[0]},{hosts[-1]}")
+    racks = [{int(move[end][4:]) // 18 for end in ("source", "target")} for move in done["moves"]]
+    assert (status, done["after"]["split_groups"]) == (0, 0)
+    assert racks in ([{0}, {1}], [{1}, {0}])
