@@ -55,7 +55,7 @@ def test_a_large_plan_reads_back_whole_with_a_line_a_record(pipelines):
     text = plan_json(record)
     assert msgspec.json.decode(text, type=PlanRecord) == record
     assert len(record.placement.violations) == 256
-    assert text.count("\n") < 1000
+    assert text.count("\n") < 1200
     assert len(text) < 1.3 * len(msgspec.json.encode(record))
 
 

@@ -57,14 +57,12 @@ def plan(job: str | None, out: str, as_json: bool, **flags: Any) -> None:
     from rankplan import api, report
 
     outcome = api.plan_outcome({} if job is None else job, overrides)
-    paths = _announce_kept(api.write_outcome(outcome, Path(out)))
+    paths = announce_kept(api.write_outcome(outcome, Path(out)))
     if as_json:
         output.show_json(report.plan_json(outcome.record))
     else:
         lines = report.summary(outcome, output.columns())
-        output.show(
-            [*((line.text, line.tone) for line in lines), *_files_written(Path(out), paths)]
-        )
+        output.show([*((line.text, line.tone) for line in lines), *files_written(Path(out), paths)])
     if outcome.record.selected is None:
         raise click.exceptions.Exit(NOTHING_PASSES)
 
@@ -110,7 +108,7 @@ def _require_whole_job(overrides: dict[str, Any]) -> None:
         )
 
 
-def _announce_kept(paths: Sequence[Path]) -> list[Path]:
+def announce_kept(paths: Sequence[Path]) -> list[Path]:
     """Say where the user's own files went, and return the plan's."""
     from rankplan.folder import KEPT_SUFFIX
 
@@ -120,7 +118,7 @@ def _announce_kept(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if path.suffix != KEPT_SUFFIX]
 
 
-def _files_written(folder: Path, paths: Sequence[Path]) -> Iterator[tuple[str, str]]:
+def files_written(folder: Path, paths: Sequence[Path]) -> Iterator[tuple[str, str]]:
     from rankplan.report.words import printable
 
     names = [path.relative_to(folder).as_posix() for path in paths]

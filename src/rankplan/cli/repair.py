@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from rankplan.cli import output
-from rankplan.cli.plan import _announce_kept, _files_written
+from rankplan.cli.plan import announce_kept, files_written
 from rankplan.errors import InputError
 
 NOT_RESTORED = 1
@@ -44,8 +44,8 @@ def repair(plan: str, lost: tuple[str, ...], out: str, as_json: bool) -> None:
     done, outcome = api.repair_plan(plan, ",".join(lost))
     written = [("No plan was written.", "plain")]
     if outcome:
-        paths = _announce_kept(api.write_outcome(outcome, out))
-        written = list(_files_written(Path(out), paths))
+        paths = announce_kept(api.write_outcome(outcome, out))
+        written = list(files_written(Path(out), paths))
     if as_json:
         output.show_json(msgspec.json.format(msgspec.json.encode(done)).decode() + "\n")
     else:

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.cost.flows import Seating
+from rankplan.place.listed import Seat, placement_of, seats_of
 from rankplan.place.pool import pool_of
 from rankplan.place.scores import Traffic, best, score, traffic_of
-from rankplan.place.seats import Seat, placement_of, seats_of
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.place.training import Request
 from rankplan.spec.hardware import FreeNode, Hardware

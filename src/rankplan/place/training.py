@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
 from rankplan.cost.flows import Seating
-from rankplan.place import plain, refine
+from rankplan.place import lines, plain, refine
 from rankplan.place.orders import host_orders
 from rankplan.place.pool import Pool
 from rankplan.place.scores import (
@@ -94,16 +94,19 @@ def _on_full_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
     if not fabric.known.any() and not fabric.nvlink_spans_nodes:
         return _placed(traffic, first, fabric, np.inf)  # all orders are alike
     orders = host_orders(layout, request.order, seats.width, pool, fabric)
+    small = request.thorough and len(first) <= refine.MOST_HOSTS
+    irregular = host_extents(layout, request.order, seats.width) is None
+    if irregular and request.thorough and len(first) <= lines.MOST_HOSTS:
+        orders = np.vstack([orders, lines.line_orders(traffic, pool)])
     if request.policy == "fastest":
         orders = np.vstack([orders, plain.by_topology(pool, fabric)[: len(first)]])
+        if small:
+            bounded = _on_full_nodes(replace(request, policy="boundaries"), seats, fabric)
+            orders = np.vstack([orders, bounded.placement.hosts])
     scores = score(traffic, fabric, orders, request.price)
     chosen = best(scores, request.policy)
-    hosts, small = orders[chosen], len(first) <= refine.MOST_HOSTS
-    if (
-        small
-        and request.thorough
-        and not _is_optimal(request, traffic, fabric, hosts, scores.of(chosen))
-    ):
+    hosts = orders[chosen]
+    if small and not _is_optimal(request, traffic, fabric, hosts, scores.of(chosen)):
         hosts = _refined(request, traffic, pool, fabric, hosts)
     if len(seats.gpus) > 1:  # the nodes have equally many free GPUs, but not the same ones
         traffic = traffic_of(seated(layout, request.order, seats, hosts)[0], request.routes, fabric)

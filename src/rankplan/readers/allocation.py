@@ -10,7 +10,7 @@ from rankplan.hostlist import expand
 from rankplan.readers.hardware import ClusterSection, resolve_hardware
 from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, LinkSection, LinksSection
 from rankplan.readers.topology import parse_cluster, read_cluster, split_hosts
-from rankplan.readers.topology.live import TIME_LIMIT_S, _output
+from rankplan.readers.topology.live import TIME_LIMIT_S, tool_output
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.frameworks import ENGINE_ORDERS, FRAMEWORKS
@@ -76,7 +76,7 @@ def read_fabric(files: Sequence[str]) -> Cluster:
     if not in_slurm_job():
         raise _missing("--fabric", "has a topology")
     try:
-        text = _output(("scontrol", "show", "topology"), TIME_LIMIT_S)
+        text = tool_output(("scontrol", "show", "topology"), TIME_LIMIT_S)
         return parse_cluster(text, Source("scontrol"))
     except InputError as error:
         return Cluster(warnings=(f"`scontrol show topology` gave no fabric: {error.problem}",))

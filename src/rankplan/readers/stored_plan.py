@@ -11,7 +11,7 @@ import numpy as np
 from rankplan.errors import InputError
 from rankplan.hostlist import check_host_name
 from rankplan.place.binding import bind
-from rankplan.place.seats import placement_of
+from rankplan.place.listed import placement_of
 from rankplan.readers.text import read_text
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training

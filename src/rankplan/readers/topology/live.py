@@ -33,7 +33,7 @@ COMMANDS = (
 _GPU_NAME = ("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
 
 
-def _output(command: tuple[str, ...], limit_s: float) -> str:
+def tool_output(command: tuple[str, ...], limit_s: float) -> str:
     """A tool gets its own process group, so that its helpers end with it."""
     pipe = subprocess.PIPE
     try:
@@ -68,14 +68,14 @@ def _ask(command: tuple[str, ...], options: Options, limit_s: float) -> Part | s
     if tool == "kubectl" and not _kubectl_is_configured():
         return "kubectl: it has no configuration"
     try:
-        cluster = parse_cluster(_output(command, limit_s), Source(tool, options))
+        cluster = parse_cluster(tool_output(command, limit_s), Source(tool, options))
     except InputError as error:
         return f"{tool}: {error.problem}"
     if not cluster.nodes and not any(kind.gpus for kind in cluster.node_types):
         return f"{tool}: it shows no node and no GPU"
     if tool == _GPU_NAME[0]:
         with suppress(InputError):
-            products = set(_output(_GPU_NAME, limit_s).strip().splitlines())
+            products = set(tool_output(_GPU_NAME, limit_s).strip().splitlines())
             named = replace(
                 cluster.node_types[0], gpu=products.pop() if len(products) == 1 else None
             )
