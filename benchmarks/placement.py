@@ -88,12 +88,8 @@ def scotch_order(weights, hosts, target):
     mapped = [
         at for _, at in sorted(np.array(words.stdout.split()[1:], int).reshape(-1, 2).tolist())
     ]
-    # Scotch may put two on one node. The second then takes the nearest node left empty.
-    empty = set(range(len(hosts))) - set(mapped)
-    for position, at in enumerate(mapped):
-        if at in mapped[:position]:
-            mapped[position] = min(empty, key=lambda other: abs(other - at))
-            empty.remove(mapped[position])
+    if len(set(mapped)) < len(hosts):
+        sys.exit("Scotch put two hosts' ranks on one node, so its order cannot be priced.")
     return [hosts[at] for at in mapped]
 
 
