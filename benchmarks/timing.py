@@ -1,15 +1,20 @@
 """What the benchmarks share."""
 
+import compileall
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import rankplan
 
 RANKPLAN = [str(Path(sys.executable).with_name("rankplan"))]
 
 
 def best_s(*actions, repeats=5):
     """Each action's least time. They take turns, so that a busy moment hits all alike."""
+    # An installed package has its bytecode; a checkout may not.
+    compileall.compile_dir(Path(rankplan.__file__).parent, quiet=1)
     least = [float("inf")] * len(actions)
     for _ in range(repeats):
         for at, action in enumerate(actions):

@@ -1,5 +1,6 @@
 """`rankplan plan`."""
 
+import gc
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,9 @@ def plan(job: str | None, out: str, as_json: bool, **flags: Any) -> None:
     if not out:  # an unset shell variable, more likely than a wish for the working folder
         raise InputError("is empty", place="--out", remedy="Name a folder, or `.` for this one.")
 
+    if gc.isenabled():  # the values hold no cycles, and a large plan makes millions of them
+        gc.disable()
+        click.get_current_context().call_on_close(gc.enable)
     from rankplan import api, report
 
     outcome = api.plan_outcome({} if job is None else job, overrides)

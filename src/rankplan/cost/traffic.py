@@ -36,17 +36,19 @@ def _crossing(
     flows: Flows, unit: Ints, count: int, on_network: Bools, anyway: Bools | None = None
 ) -> Loads:
     """The load on the way out of and into each of `count` units, such as switches."""
-    source, target = unit.take(flows.source, axis=1), unit.take(flows.target, axis=1)
+    cell = unit + count * np.arange(len(unit))[:, None]
+    source, target = cell.take(flows.source, axis=1), cell.take(flows.target, axis=1)
     apart = source != target if anyway is None else (source != target) | anyway
-    row, flow = np.nonzero(apart & on_network)
-    share, cells = flows.share[flow], len(unit) * count
-    leaving, entering = (
-        np.bincount(row * count + ends[row, flow], share, cells)
-        .reshape(-1, count)
-        .astype(np.float64)
-        for ends in (source, target)
-    )
-    return leaving, entering
+    share = (flows.share * (apart & on_network)).ravel()
+
+    def summed(ends: Ints) -> Floats:
+        return np.asarray(np.bincount(ends.ravel(), share, len(unit) * count), float).reshape(
+            -1, count
+        )
+
+    leaving = summed(source)
+    # Every pattern but a chain takes in as much as it sends out.
+    return leaving, summed(target) if flows.pattern == "chain" else leaving
 
 
 def nic_loads(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Loads:

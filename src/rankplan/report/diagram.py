@@ -38,16 +38,16 @@ class _Tree:
         self.name_width = name_width
         nodes = outcome.job.hardware.cluster.nodes
         self.nodes = [nodes[host] for host in placement.hosts.tolist()]
+        paths: dict[tuple[str, ...], int] = {}
+        self.path_of_host = np.array([paths.setdefault(n.switches, len(paths)) for n in self.nodes])
+        self.paths = list(paths)
         self.placement = placement
         self.serving = outcome.record.kind == "serve"
         self.coordinates = {axis: placement.coordinate(axis) for axis in AXES}
 
     def rows(self, hosts: list[int], depth: int, budget: int) -> list[Row]:
         """What hangs under one switch, `depth` tiers from the top, in at most `budget` rows."""
-        switches: dict[str | None, list[int]] = {}
-        for host in hosts:
-            path = self.nodes[host].switches
-            switches.setdefault(path[-1 - depth] if depth < len(path) else None, []).append(host)
+        switches = self._by_switch(hosts, depth)
         if list(switches) == [None]:
             return _hung([[row] for row in self._node_rows(hosts, budget)], depth)
         shown = list(switches.items())
@@ -59,6 +59,16 @@ class _Tree:
         spare = (budget - len(folded)) // max(len(shown), 1) - 1
         branches = [self._branch(switch, under, depth, spare) for switch, under in shown]
         return _hung(branches + folded, depth)
+
+    def _by_switch(self, hosts: list[int], depth: int) -> dict[str | None, list[int]]:
+        """In the order of their first hosts."""
+        names = [path[-1 - depth] if depth < len(path) else None for path in self.paths]
+        number = {name: at for at, name in enumerate(names)}
+        ids = np.array([number[name] for name in names])[self.path_of_host[hosts]]
+        order = np.argsort(ids, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
+        members = np.array(hosts)
+        return {names[ids[g[0]]]: members[g].tolist() for g in sorted(groups, key=lambda g: g[0])}
 
     def _branch(self, switch: str | None, hosts: list[int], depth: int, spare: int) -> list[Row]:
         name = clip(printable(switch or "(switch unknown)"), self.name_width)
