@@ -142,4 +142,4 @@ def test_unlabelled_nodes_are_far_from_each_other_and_the_plan_says_so(tmp_path)
         ("n2", "n3")
     }
     assert hidden["candidates"][0]["step_time_s"] > known["candidates"][0]["step_time_s"]
-    assert "2 nodes in this plan is unknown" in hidden["placement"]["notes"][0]
+    assert "2 nodes in this plan is unknown" in hidden["placement"]["notes"][-1]

@@ -47,8 +47,9 @@ def _crossing(
         )
 
     leaving = summed(source)
-    # Every pattern but a chain takes in as much as it sends out.
-    return leaving, summed(target) if flows.pattern == "chain" else leaving
+    # Every pattern but a chain takes in as much as it sends out, unless NVLink carries part.
+    balanced = flows.pattern != "chain" and anyway is None and on_network.all()
+    return leaving, leaving if balanced else summed(target)
 
 
 def nic_loads(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Loads:
