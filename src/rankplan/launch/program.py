@@ -1,5 +1,6 @@
 """What frameworks hand to launchers. Nothing here is quoted or knows how it will be started."""
 
+from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
 
 Environment = tuple[tuple[str, str], ...]
@@ -58,8 +59,24 @@ class Server(Value, frozen=True):
     program: Program
 
 
+LEADER = Variable("RANKPLAN_LEADER", "the address of the replica's first node")
+RENDEZVOUS = Variable("RANKPLAN_RENDEZVOUS", "that address, a colon and the rendezvous port")
+NODE_RANK = Variable("RANKPLAN_NODE_RANK", "this node's place in its replica, from 0")
+
+
 class Replica(Value, frozen=True, kw_only=True):
+    """`servers` run on the planned hosts. `head` and `follower` run wherever a scheduler puts them.
+
+    Those two name no host, GPU, NIC or NUMA node: the launcher makes the GPUs visible. Where there
+    is a follower, the launcher also sets LEADER, RENDEZVOUS and NODE_RANK on every node. Replicas
+    that share a planned host have distinct ports.
+    """
+
     index: int
     layout: str
     port: int  # on its first server's host
+    rendezvous_port: int  # there too
     servers: tuple[Server, ...]
+    head: Program  # for node rank 0
+    follower: Program | None  # for every other node; None where a replica has one node
+    outcome: Outcome

@@ -1,0 +1,138 @@
+"""What the serving engines share: a server for each replica and node, its ports and its model."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from rankplan.errors import InputError
+from rankplan.launch.flags import flag, flag_name
+from rankplan.launch.hosts import bindings_by_host, describe_host
+from rankplan.launch.program import LEADER, NODE_RANK, Flag, Program, Replica, Server, Variable
+from rankplan.spec.job import Launch, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.model import Model
+from rankplan.spec.placement import Binding
+from rankplan.spec.plan import Outcome
+from rankplan.spec.precision import BYTES_PER_VALUE, Precision
+from rankplan.spec.value import Value
+
+DTYPES: dict[Precision, str] = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+_FIRST_RENDEZVOUS_PORT = 29501
+
+
+class Seat(Value, frozen=True, kw_only=True):
+    """Where one server sits in its replica."""
+
+    nodes: int
+    port: int
+    rendezvous_port: int
+    leads: bool = True
+    node_rank: str | Variable = NODE_RANK
+    leader: str | Variable = LEADER
+    bindings: tuple[Binding, ...] = ()  # empty where a scheduler will choose the GPUs
+
+
+def placed_layout(outcome: Outcome) -> Layout:
+    if outcome.placement is None:
+        raise TypeError("a launch needs a placement")
+    return outcome.placement.layout
+
+
+def replicas(
+    outcome: Outcome, launch: Launch, first_port: int, program: Callable[[Seat], Program]
+) -> tuple[Replica, ...]:
+    bindings, domains = bindings_by_host(outcome), outcome.record.placement.failure_domains
+    slots = _slots([list(domain.gpus) for domain in domains])
+    first_rendezvous = _FIRST_RENDEZVOUS_PORT
+    if abs(first_port - first_rendezvous) <= max(slots):
+        first_rendezvous = first_port + max(slots) + 1
+    described = []
+    for domain, slot in zip(domains, slots, strict=True):
+        names = list(domain.gpus)
+        head = Seat(
+            nodes=len(names), port=first_port + slot, rendezvous_port=first_rendezvous + slot
+        )
+        servers = []
+        for rank, name in enumerate(names):
+            used = tuple(each for each in bindings[name] if each.gpu in domain.gpus[name])
+            seat = replace(
+                head, leads=rank == 0, node_rank=str(rank), leader=names[0], bindings=used
+            )
+            host = describe_host(name, used, launch, alone=len(names) == 1)
+            servers.append(Server(host, program(seat)))
+        replica = Replica(
+            index=domain.replica,
+            layout=placed_layout(outcome).label,
+            port=head.port,
+            rendezvous_port=head.rendezvous_port,
+            servers=tuple(servers),
+            head=program(head),
+            follower=program(replace(head, leads=False)) if len(names) > 1 else None,
+            outcome=outcome,
+        )
+        described.append(replica)
+    return tuple(described)
+
+
+def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:
+    """A small number for each replica, which no other on any of its hosts has."""
+    first_free: Counter[str] = Counter()
+    slots = []
+    for names in hosts_by_replica:
+        slots.append(max(first_free[name] for name in names))
+        for name in names:
+            first_free[name] = slots[-1] + 1
+    return slots
+
+
+def split_port(command: Sequence[str], default: int) -> tuple[tuple[str, ...], int]:
+    """The command without its --port, which becomes the first of each node's ports."""
+    rest, port, words = [], str(default), iter(command)
+    for word in words:
+        if flag_name(word) == "--port":
+            port = word.partition("=")[2] or next(words, "")
+        else:
+            rest.append(word)
+    if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) <= 65000):
+        raise InputError(
+            f"--port is {port!r}", place="launch.command", remedy="Give a number from 1 to 65000."
+        )
+    return tuple(rest), int(port)
+
+
+def model_source(
+    model: Model, serving: Serving, launch: Launch, on_load: Collection[Precision]
+) -> tuple[str | Variable, tuple[Flag, ...]]:
+    """What to load, and its revision. The engine can turn plain weights into any of `on_load`."""
+    if launch.model_path:
+        return launch.model_path, ()
+    stored = model.quantization
+    loads = stored.precision == serving.precision if stored else serving.precision in on_load
+    if model.hub_id and loads:
+        return model.hub_id, (flag("--revision", model.revision),) if model.revision else ()
+    what = "the model" if loads else f"a checkpoint of the model in {serving.precision}"
+    return Variable("MODEL_PATH", f"the folder or hub id of {what}"), ()
+
+
+def kv_dtype(serving: Serving, known: Mapping[Precision, str], engine: str) -> str:
+    activation_bytes = max(2, BYTES_PER_VALUE[serving.precision])
+    if BYTES_PER_VALUE[serving.kv_precision] == activation_bytes:
+        return "auto"
+    if serving.kv_precision not in known:
+        raise InputError(
+            f"{engine} keeps no {serving.kv_precision} cache beside {serving.precision} weights",
+            place="serve.kv_precision",
+            remedy=f"Use one of {', '.join(known)}, or remove the launch section.",
+        )
+    return known[serving.kv_precision]
+
+
+def longest_request(serving: Serving) -> int:
+    return serving.input_tokens.longest + serving.output_tokens.longest
+
+
+def beyond_context(model: Model, serving: Serving) -> bool:
+    """The plan warns of this. An engine starts only once it is told that this is meant."""
+    return model.max_context is not None and longest_request(serving) > model.max_context
