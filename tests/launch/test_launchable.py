@@ -40,6 +40,7 @@ def test_refusals_name_the_place(job, place, words):
 def test_the_same_job_gives_the_same_executable_files(tmp_path, job):
     first, second = (written(job, tmp_path / name) for name in ("first", "second"))
     files = {path.name: path.read_bytes() for path in first.iterdir()}
-    assert files
+    assert any(text.startswith(b"#!") for text in files.values())
     assert files == {path.name: path.read_bytes() for path in second.iterdir()}
-    assert all(path.stat().st_mode & 0o100 for path in first.iterdir())
+    scripts = {name for name, text in files.items() if text.startswith(b"#!")}
+    assert scripts == {path.name for path in first.iterdir() if path.stat().st_mode & 0o100}

@@ -6,6 +6,7 @@ A framework says what to run, as a `Program`. A launcher says how to start it on
 from rankplan.errors import InputError
 from rankplan.launch.frameworks import ENGINES, TRAINERS
 from rankplan.launch.launchers import SERVING_LAUNCHERS, TRAINING_LAUNCHERS
+from rankplan.launch.rank_table import rank_files
 from rankplan.launch.user_input import check_user_input
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Outcome
@@ -44,7 +45,7 @@ def launch_files(outcome: Outcome) -> dict[str, str]:
         replicas = ENGINES[job.workload.engine].describe(outcome, job.workload, job.launch)
         return SERVING_LAUNCHERS[job.launch.launcher].write(replicas, job.launch)
     run = TRAINERS[job.workload.framework].describe(outcome, job.workload, job.launch)
-    return TRAINING_LAUNCHERS[job.launch.launcher].write(run, job.launch)
+    return rank_files(run) | TRAINING_LAUNCHERS[job.launch.launcher].write(run, job.launch)
 
 
 def _require(name: str, known: list[str], place: str, work: str) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 
 from rankplan.errors import InputError
-from rankplan.launch.program import Flag
+from rankplan.launch.program import Flag, InFolder
 
 
 def flag(name: str, *values: object, rivals: tuple[str, ...] = ()) -> Flag:
-    return Flag(name, tuple(str(value) for value in values), rivals)
+    words = tuple(value if isinstance(value, InFolder) else str(value) for value in values)
+    return Flag(name, words, rivals)
 
 
 def flag_name(word: str) -> str:

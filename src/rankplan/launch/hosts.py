@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from rankplan.hostlist import check_host_name, natural_key
-from rankplan.launch.program import Host, Program, TrainingRun
+from rankplan.launch.program import Environment, Host, Program, TrainingRun
 from rankplan.spec.job import Launch
 from rankplan.spec.placement import Binding
 from rankplan.spec.plan import Outcome
@@ -22,27 +22,48 @@ def bindings_by_host(outcome: Outcome) -> dict[str, tuple[Binding, ...]]:
 
 
 def describe_host(name: str, bindings: Sequence[Binding], launch: Launch, *, alone: bool) -> Host:
+    gpus = tuple(sorted(binding.gpu for binding in bindings))
+    return Host(check_host_name(name), gpus, node_environment(bindings, launch.env, alone=alone))
+
+
+def node_environment(
+    bindings: Sequence[Binding], given: Environment, *, alone: bool
+) -> Environment:
     """`alone` is for ranks that have no peer on another node, and so need no NIC."""
     # Ascending, since NCCL has returned wrong results on a permuted list.
-    gpus = tuple(sorted(binding.gpu for binding in bindings))
+    gpus = sorted(binding.gpu for binding in bindings)
     env = [("CUDA_DEVICE_ORDER", "PCI_BUS_ID"), ("CUDA_VISIBLE_DEVICES", ",".join(map(str, gpus)))]
     nics = sorted({binding.nic or "" for binding in bindings}, key=natural_key)
     named = all(nic and not _NOT_AN_RDMA_DEVICE.fullmatch(nic) for nic in nics)
-    if named and not alone and "NCCL_IB_HCA" not in dict(launch.env):
+    if named and not alone and "NCCL_IB_HCA" not in dict(given):
         # Without the "=", mlx5_1 also selects mlx5_10.
         env.append(("NCCL_IB_HCA", "=" + ",".join(nics)))
-    return Host(check_host_name(name), gpus, tuple(env))
+    return tuple(env)
 
 
-def training_run(outcome: Outcome, program: Program, launch: Launch, layout: str) -> TrainingRun:
+def training_run(
+    outcome: Outcome,
+    program: Program,
+    launch: Launch,
+    layout: str,
+    files: tuple[tuple[str, str], ...] = (),
+) -> TrainingRun:
+    if outcome.placement is None:
+        raise TypeError("a launch needs a placement")
     bindings = bindings_by_host(outcome)
-    hosts = tuple(
-        describe_host(name, used, launch, alone=len(bindings) == 1)
-        for name, used in bindings.items()
-    )
+    alike: dict[int, Host] = {}  # such hosts mostly share one tuple of bindings
+    hosts = []
+    for name, used in bindings.items():
+        if id(used) not in alike:
+            alike[id(used)] = describe_host(name, used, launch, alone=len(bindings) == 1)
+        hosts.append(Host(check_host_name(name), alike[id(used)].gpus, alike[id(used)].env))
     return TrainingRun(
         layout=layout,
+        degrees=outcome.placement.layout,
+        order=outcome.placement.order,
         program=program,
-        hosts=hosts,
+        hosts=tuple(hosts),
         gpus_per_node=outcome.job.hardware.gpus_per_node,
+        outcome=outcome,
+        files=files,
     )

@@ -1,6 +1,8 @@
 """What frameworks hand to launchers. Nothing here is quoted or knows how it will be started."""
 
 from rankplan.spec.plan import Outcome
+from rankplan.spec.layout import Layout, RankOrder
+from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
 
 Environment = tuple[tuple[str, str], ...]
@@ -13,9 +15,26 @@ class Variable(Value, frozen=True):
     meaning: str
 
 
+class InFolder(Value, frozen=True):
+    """A word that is the path of a file in the launch folder. Scripts spell it with $folder."""
+
+    name: str
+
+
+Word = str | Variable | InFolder
+
+SHIM = InFolder("shim.py")
+TABLE = InFolder("ranks.tbl")
+
+
+def shim_words(*, any_host: bool = False) -> tuple[str | InFolder, ...]:
+    """What stands between a Python interpreter and one rank's command."""
+    return (SHIM, *(["--any-host"] if any_host else []), TABLE, "--")
+
+
 class Flag(Value, frozen=True):
     name: str
-    values: tuple[str, ...] = ()
+    values: tuple[str | InFolder, ...] = ()
     rivals: tuple[str, ...] = ()  # flags that cannot stand beside it, so that it yields to them
 
 
@@ -23,7 +42,7 @@ class Program(Value, frozen=True, kw_only=True):
     """A command line: `words`, then `flags`, then the script's own arguments."""
 
     checked_against: str  # the release whose source the flags were read from
-    words: tuple[str | Variable, ...]
+    words: tuple[Word, ...]
     flags: tuple[Flag, ...]
     layout_flags: tuple[str, ...]  # would undo the plan, so the script's arguments may not set them
     numa_flags: tuple[Flag, ...] = ()  # work only where numactl is installed
@@ -46,10 +65,14 @@ class Host(Value, frozen=True):
 class TrainingRun(Value, frozen=True, kw_only=True):
     """One program, started once for each GPU."""
 
-    layout: str
+    layout: str  # for people
+    degrees: Layout
+    order: RankOrder
     program: Program
     hosts: tuple[Host, ...]  # in rank order
     gpus_per_node: int  # of a whole node, used or not
+    outcome: Outcome
+    files: tuple[tuple[str, str], ...] = ()  # the framework's own, by name and text
 
 
 class Server(Value, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from rankplan.launch.program import Flag, Variable
+from rankplan.launch.program import Flag, InFolder, Variable, Word, shim_words
 
 if TYPE_CHECKING:
     import jinja2
@@ -15,10 +15,12 @@ def render(template: str, **values: object) -> str:
     return _templates().get_template(template).render(**values)
 
 
-def quote(word: str | Variable) -> str:
+def quote(word: Word) -> str:
     """One word of Bash, on one line."""
     if isinstance(word, Variable):
         return f'"${word.name}"'
+    if isinstance(word, InFolder):
+        return '"$folder"/' + quote(word.name)
     if not word.isprintable():
         # Escaped, since sbatch reads a script by lines and knows nothing of quotes around them.
         return "$'" + "".join(map(_escaped, word.encode())) + "'"
@@ -31,7 +33,7 @@ def _escaped(byte: int) -> str:
     return chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\" else f"\\x{byte:02x}"
 
 
-def _words(words: Iterable[str | Variable]) -> str:
+def _words(words: Iterable[Word]) -> str:
     return " ".join(map(quote, words))
 
 
@@ -52,4 +54,5 @@ def _templates() -> "jinja2.Environment":
         comment_start_string="{##",  # Bash writes an array's length as ${#name[@]}
     )
     templates.filters.update(quote=quote, words=_words, flag=_flag)
+    templates.globals.update(shim_words=shim_words)
     return templates

@@ -1,5 +1,7 @@
 """The parts of a launch section that no launcher could pass on."""
 
+from pathlib import PurePosixPath
+
 from rankplan.errors import InputError
 from rankplan.spec.job import Launch
 
@@ -9,9 +11,31 @@ _PLACEMENT_VARIABLES = (
     "RANK",
     "LOCAL_RANK",
     "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "TP_RANK",
+    "CP_RANK",
+    "PP_RANK",
+    "DP_RANK",
+    "RANKPLAN_HOST",
     "MASTER_ADDR",
     "SLURM_HOSTFILE",
 )
+_LAUNCHERS = ("torchrun", "srun", "mpirun", "mpiexec", "deepspeed")
+_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+
+
+def check_rank_command(launch: Launch) -> None:
+    """For training, where the script brings the launcher."""
+    first = launch.command[0]
+    nested = PurePosixPath(first).name in _LAUNCHERS or any(
+        word in (*_LAUNCHER_MODULES, "torchrun", "srun") for word in launch.command[:3]
+    )
+    if nested or (first[:1] in ("-", "") and (first != "-m" or len(launch.command) == 1)):
+        raise InputError(
+            "the script runs the launcher itself, and needs the program for one rank",
+            place="launch.command",
+            remedy="Start with that program, as in: pretrain_gpt.py --mock-data",
+        )
 
 
 def check_user_input(launch: Launch) -> None:
