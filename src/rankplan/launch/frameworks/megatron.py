@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rankplan.errors import InputError
 from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
+from rankplan.launch.frameworks.training import chunk_layers, require_command, require_precision
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, Program, TrainingRun
 from rankplan.spec.frameworks import DP_OUTERMOST
@@ -13,6 +13,7 @@ from rankplan.spec.plan import Outcome, TrainingCandidate
 from rankplan.spec.precision import Precision
 
 CHECKED_AGAINST = "Megatron-LM core_v0.19.0"
+ENTRY_POINT = ("pretrain_gpt.py",)
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -49,18 +50,8 @@ _LAYOUT_FLAGS = {
 
 
 def check(model: Model, training: Training, launch: Launch) -> None:
-    if not launch.command:
-        raise InputError(
-            "there is no program to start",
-            place="launch.command",
-            remedy="Name it with its own arguments, as in: pretrain_gpt.py --mock-data",
-        )
-    if training.precision not in _PRECISIONS:
-        raise InputError(
-            f"Megatron has no flags for training in {training.precision}",
-            place="train.precision",
-            remedy=f"Use one of {', '.join(_PRECISIONS)}, or remove the launch section.",
-        )
+    require_command(launch)
+    require_precision(training, _PRECISIONS, "Megatron")
     refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
 
 
@@ -98,13 +89,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
 
 def pipeline_layout(stage_layers: Sequence[int], virtual_stages: int) -> str:
     """Megatron's notation for the chunks of a pipeline: E embeds, t is a layer, L is the loss."""
-    stages = []
-    for stage, layers in enumerate(stage_layers):
-        share, extra = divmod(layers, virtual_stages)
-        chunks = [share + (chunk < extra) for chunk in range(virtual_stages)]
-        # The chunks that also hold the embedding and the loss are the short ones.
-        stages.append(chunks[::-1] if stage == 0 else chunks)
-    in_model_order = [layers for chunks in zip(*stages, strict=True) for layers in chunks]
+    in_model_order = chunk_layers(stage_layers, virtual_stages)
     return "E" + "|".join(f"t*{layers}" if layers else "" for layers in in_model_order) + "L"
 
 

@@ -1,0 +1,36 @@
+"""A script of the user's own over PyTorch's FSDP. It reads the plan from its environment."""
+
+from rankplan.launch.frameworks.training import (
+    chosen_candidate,
+    require_command,
+    settings_environment,
+)
+from rankplan.launch.hosts import training_run
+from rankplan.launch.program import Program, TrainingRun
+from rankplan.spec.job import Launch, Training
+from rankplan.spec.model import Model
+from rankplan.spec.plan import Outcome
+
+CHECKED_AGAINST = "PyTorch 2.13"
+
+_SHARDING_STRATEGIES = {0: "NO_SHARD", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}
+
+
+def check(model: Model, training: Training, launch: Launch) -> None:
+    require_command(launch)
+
+
+def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
+    chosen = chosen_candidate(outcome)
+    sharding = {
+        "RANKPLAN_SHARDING_STRATEGY": _SHARDING_STRATEGIES[chosen.zero],
+        "RANKPLAN_RESHARD_AFTER_FORWARD": str(int(chosen.zero == 3)),
+    }
+    program = Program(
+        checked_against=CHECKED_AGAINST,
+        words=launch.command,
+        flags=(),
+        layout_flags=(),
+        env=tuple((sharding | dict(settings_environment(chosen, training, launch))).items()),
+    )
+    return training_run(outcome, program, launch, chosen.layout.label)

@@ -1,0 +1,71 @@
+"""What the training frameworks share."""
+
+from collections.abc import Collection, Sequence
+
+from rankplan.errors import InputError
+from rankplan.launch.program import Environment
+from rankplan.spec.job import Launch, Training
+from rankplan.spec.plan import Outcome, TrainingCandidate
+from rankplan.spec.precision import Precision
+
+
+def chosen_candidate(outcome: Outcome) -> TrainingCandidate:
+    if not isinstance(outcome.record.chosen, TrainingCandidate):
+        raise TypeError("a training launch needs a training candidate")
+    return outcome.record.chosen
+
+
+def require_command(launch: Launch) -> None:
+    if not launch.command:
+        raise InputError(
+            "there is no program to start",
+            place="launch.command",
+            remedy="Name your script with its own arguments, as in: train.py --steps 100",
+        )
+
+
+def require_precision(training: Training, known: Collection[Precision], framework: str) -> None:
+    if training.precision not in known:
+        raise InputError(
+            f"{framework} has no setting for training in {training.precision}",
+            place="train.precision",
+            remedy=f"Use one of {', '.join(known)}, or remove the launch section.",
+        )
+
+
+def micro_batches(chosen: TrainingCandidate, training: Training) -> int:
+    """In one step of one DP rank."""
+    return training.global_batch // (chosen.dp * chosen.micro_batch)
+
+
+def chunk_layers(stage_layers: Sequence[int], virtual_stages: int) -> list[int]:
+    """The layers in each chunk of a pipeline, in the model's order."""
+    stages = []
+    for stage, layers in enumerate(stage_layers):
+        share, extra = divmod(layers, virtual_stages)
+        chunks = [share + (chunk < extra) for chunk in range(virtual_stages)]
+        # The chunks that also hold the embedding and the loss are the short ones.
+        stages.append(chunks[::-1] if stage == 0 else chunks)
+    return [layers for chunks in zip(*stages, strict=True) for layers in chunks]
+
+
+def settings_environment(
+    chosen: TrainingCandidate, training: Training, launch: Launch
+) -> Environment:
+    """The plan's settings, for a script of the user's own to read. `launch.env` wins."""
+    settings = {
+        "TP_SIZE": chosen.tp,
+        "CP_SIZE": chosen.cp,
+        "PP_SIZE": chosen.pp,
+        "DP_SIZE": chosen.dp,
+        "STAGE_LAYERS": ",".join(map(str, chosen.stage_layers)),
+        "MICRO_BATCH": chosen.micro_batch,
+        "ACCUMULATION_STEPS": micro_batches(chosen, training),
+        "GLOBAL_BATCH": training.global_batch,
+        "SEQUENCE_LENGTH": training.sequence_length,
+        "ZERO": chosen.zero,
+        "RECOMPUTE": chosen.recompute,
+        "PRECISION": training.precision,
+    }
+    planned = {f"RANKPLAN_{name}": str(value) for name, value in settings.items()}
+    return tuple((planned | dict(launch.env)).items())
