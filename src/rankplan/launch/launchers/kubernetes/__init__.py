@@ -1,0 +1,42 @@
+"""Manifests that give Kubernetes the sizes and levels of a plan's groups, and never a host name."""
+
+from rankplan.launch.launchers.kubernetes.jobset import write as write_jobset
+from rankplan.launch.launchers.kubernetes.leaderworkerset import write as write_leaderworkerset
+from rankplan.launch.launchers.kubernetes.pods import check
+from rankplan.launch.launchers.kubernetes.slices import pod_order
+from rankplan.launch.launchers.kubernetes.spread import spread_of
+from rankplan.launch.user_input import check_rank_command
+from rankplan.spec.job import Launch, Serving
+from rankplan.spec.plan import Outcome
+
+__all__ = [
+    "check",
+    "check_training",
+    "needs_pipeline_runs",
+    "shortfalls",
+    "write_jobset",
+    "write_leaderworkerset",
+]
+
+
+def check_training(launch: Launch) -> None:
+    check(launch)
+    check_rank_command(launch)
+
+
+def shortfalls(outcome: Outcome) -> tuple[str, ...]:
+    """What the manifest cannot carry of this plan, and what it needs from the cluster."""
+    launch = outcome.job.launch
+    if launch is None or launch.launcher != "kubernetes" or outcome.placement is None:
+        return ()
+    if isinstance(outcome.job.workload, Serving):
+        return spread_of(outcome, launch).notes
+    return pod_order(outcome, outcome.placement).notes
+
+
+def needs_pipeline_runs(outcome: Outcome) -> bool:
+    """Whether a slice is to hold pipelines that the plan's rank order scatters."""
+    if outcome.placement is None or isinstance(outcome.job.workload, Serving):
+        return False
+    order = pod_order(outcome, outcome.placement)
+    return order.renumbered and any(each.axis == "pp" for each in order.slices)

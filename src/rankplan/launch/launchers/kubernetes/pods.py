@@ -1,0 +1,111 @@
+"""What the JobSet and the LeaderWorkerSet share: names, containers and the user's text."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from rankplan.errors import InputError
+from rankplan.launch.launchers.kubernetes.documents import Document
+from rankplan.launch.program import Environment, Host, InFolder, Program, Variable, Word
+from rankplan.spec.hardware import Hardware
+from rankplan.spec.job import Launch
+
+KUEUE = "kueue.x-k8s.io/"
+FOLDER = "/rankplan"  # where a pod finds the files of the launch folder
+
+# Controllers add indices and hashes to a name, and the result must fit in 63 characters.
+_NAME_LENGTH = 36
+_DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+# The device plugin chooses a pod's GPUs, and shows it only those.
+_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def check(launch: Launch) -> None:
+    if not launch.image or not re.fullmatch(r"[A-Za-z0-9\[][-\w.:/@\[\]]*", launch.image, re.ASCII):
+        raise InputError(
+            "this is not the name of an image" if launch.image else "a pod needs an image",
+            place="launch.image",
+            remedy="Name one that holds the program, as in registry.example.com/train:1.",
+        )
+    given = (
+        ("namespace", launch.namespace, _DNS_LABEL),
+        ("queue", launch.queue, rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"),
+    )
+    for key, name, pattern in given:
+        if name and (len(name) > 63 or not re.fullmatch(pattern, name)):
+            raise InputError(
+                f"{name[:80]!r} cannot be the name of a {key}",
+                place=f"launch.{key}",
+                remedy="Use at most 63 lower-case letters, digits and inner hyphens.",
+            )
+
+
+def object_name(name: str) -> str:
+    """A name that is fit stays. Any other gets a hash, so that two never become one."""
+    stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    stem = stem if stem[:1].isalpha() else f"job-{stem}"
+    if stem == name and len(name) <= _NAME_LENGTH:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"{stem[: _NAME_LENGTH - 7].rstrip('-')}-{digest}"
+
+
+def metadata(name: str, launch: Launch, *, queued: bool = False) -> Document:
+    labels = {f"{KUEUE}queue-name": launch.queue} if queued and launch.queue else None
+    return {"name": name, "namespace": launch.namespace or None, "labels": labels}
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and variables, and reads $$ as one $."""
+    return text.replace("$", "$$")
+
+
+def command_words(program: Program, spelt: Mapping[Variable, str]) -> list[str]:
+    """`spelt` has the variables that Kubernetes knows by other names."""
+
+    def spell(word: Word) -> str:
+        if isinstance(word, Variable):
+            return spelt.get(word, f"$({word.name})")
+        return literal(f"{FOLDER}/{word.name}" if isinstance(word, InFolder) else word)
+
+    flags = (word for each in program.flags for word in (each.name, *each.values))
+    return [spell(word) for word in (*program.words, *flags)]
+
+
+def without_unset(program: Program) -> list[str]:
+    """The words that drop variables which the image may have set."""
+    dropped = [word for name in program.unset for word in ("-u", name)]
+    return ["env", *dropped] if dropped else []
+
+
+def shared_env(hosts: Sequence[Host], hardware: Hardware) -> Environment:
+    """Any pod may land on any node. So only what holds on each of them is passed on."""
+    whole = all(len(host.gpus) == hardware.gpus_per_node for host in hosts)
+    common = set(hosts[0].env).intersection(*(host.env for host in hosts))
+    return tuple(
+        (name, value)
+        for name, value in hosts[0].env
+        if (name, value) in common
+        and name not in _DEVICE_LISTS
+        and (whole or name != "NCCL_IB_HCA")
+    )
+
+
+def variables(env: Iterable[tuple[str, str]]) -> list[Document]:
+    return [{"name": name, "value": literal(value)} for name, value in dict(env).items()]
+
+
+def pod_spec(container: Document, gpus: int, hardware: Hardware, launch: Launch) -> Document:
+    gpu = hardware.gpu
+    amd = (gpu.generation or "").startswith("cdna") or re.search(r"(?i)\b(amd|mi\d{2,3})", gpu.name)
+    resource = "amd.com/gpu" if amd else "nvidia.com/gpu"
+    main = {"name": "main", "image": launch.image} | container
+    main["resources"] = {"limits": {resource: gpus}}
+    # NCCL and data loaders need more than a container's 64 MiB.
+    main["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    return {
+        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT to a URL
+        "tolerations": [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}],
+        "containers": [main],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
