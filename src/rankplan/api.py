@@ -10,6 +10,7 @@ import msgspec
 from rankplan.errors import InputError
 from rankplan.folder import write_folder
 from rankplan.launch import check_launchable, launch_files
+from rankplan.launch.launchers.kubernetes import needs_pipeline_runs, shortfalls
 from rankplan.readers.job import read_job
 from rankplan.readers.topology import read_cluster, read_options, split_hosts
 from rankplan.report import plan_files
@@ -36,11 +37,17 @@ def plan_outcome(source: JobSource, overrides: Mapping[str, Any] | None = None) 
         check_launchable(job)
     if isinstance(job.workload, Serving):
         return _standing_alone(plan_serving(job, job.workload))
-    return _standing_alone(plan_training(job, job.workload))
+    outcome = plan_training(job, job.workload)
+    if job.launch and job.launch.launcher == "kubernetes" and needs_pipeline_runs(outcome):
+        from rankplan.search.training.reorder import with_pipelines_in_runs
+
+        outcome = with_pipelines_in_runs(outcome)
+    return _standing_alone(outcome)
 
 
 def _standing_alone(outcome: Outcome) -> Outcome:
-    record = msgspec.structs.replace(outcome.record, job=fold(outcome.job))
+    warnings = outcome.record.warnings + shortfalls(outcome)
+    record = msgspec.structs.replace(outcome.record, job=fold(outcome.job), warnings=warnings)
     return msgspec.structs.replace(outcome, record=record)
 
 
@@ -88,17 +95,48 @@ def order_allocation(
     return msgspec.structs.replace(found, warnings=cluster.warnings + found.warnings)
 
 
-def order_planned(path: str, fabric: Sequence[str], nodes: str | None) -> "HostOrder":
+def order_planned(
+    path: str, fabric: Sequence[str], nodes: str | None, out: str | None = None
+) -> "HostOrder":
+    """With `out`, also writes what starts the plan on these nodes."""
+    from rankplan.launch.launchers.slurm_shape import shares_nodes
     from rankplan.readers import allocation
-    from rankplan.search.allocation import hosts_for_plan
+    from rankplan.search.allocation import Allocation, hosts_for_plan
 
     outcome, placement = read_placed(path)
     names = allocation.allocated_names(nodes)
     unwired = not any(node.switches for node in outcome.job.hardware.cluster.nodes)
     asks = fabric or (unwired and allocation.in_slurm_job())
     cluster = allocation.read_fabric(fabric) if asks else Cluster()
-    found = hosts_for_plan(outcome.job, placement, names, cluster if cluster.nodes else None)
+    gpus = allocation.granted_gpus() if nodes is None and shares_nodes(outcome) else {}
+    given = Allocation(names, cluster if cluster.nodes else None, gpus)
+    found, moved = hosts_for_plan(outcome, placement, given)
+    if out is not None:
+        _write_allocation(moved, Path(out))
     return msgspec.structs.replace(found, warnings=cluster.warnings + found.warnings)
+
+
+def _write_allocation(moved: Outcome, folder: Path) -> None:
+    from rankplan.launch.rank_table import rank_table
+    from rankplan.readers.stored_plan import PLAN_FILE
+    from rankplan.report.ranks import hosts_txt, ranks_csv
+
+    if os.path.lexists(folder / PLAN_FILE):
+        problem = "holds a plan, whose files would be replaced"
+        raise InputError(problem, file=str(folder), remedy="Choose another folder with --out.")
+    if moved.placement is None:
+        raise TypeError("an allocation needs a placement")
+    job, names = moved.job, moved.record.placement.hosts
+    files = {
+        "hosts.txt": hosts_txt(names),
+        "ranks.csv": ranks_csv(moved.placement, names, moved.bindings),
+    }
+    if not isinstance(job.workload, Serving):
+        files["ranks.tbl"] = rank_table(moved)
+    elif job.launch and job.launch.launcher == "slurm":
+        written = launch_files(moved)
+        files |= {name: text for name, text in written.items() if not name.endswith(".sbatch")}
+    write_folder(folder, files)
 
 
 def discover_cluster(

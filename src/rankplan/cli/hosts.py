@@ -20,7 +20,10 @@ _DEGREE = click.IntRange(1, 2**20)
 @click.option("--framework", metavar="NAME", help="A training framework or a serving engine.")
 @click.option("--rank-order", metavar="ORDER", help="Fastest axis first, such as tp-cp-pp-dp.")
 @click.option("--plan", metavar="PLAN", help="Take the degrees, fabric and prices from a plan.")
-def hosts(fabric: tuple[str, ...], nodes: str | None, plan: str | None, **shape: Any) -> None:
+@click.option("--out", metavar="DIR", help="With --plan: write the ranks on these nodes there.")
+def hosts(
+    fabric: tuple[str, ...], nodes: str | None, plan: str | None, out: str | None, **shape: Any
+) -> None:
     """Print all of an allocation's hosts in rank order, one a line. It needs no model.
 
     DP takes the GPUs that TP, CP and PP leave. Inside a Slurm job, --fabric, --nodes and
@@ -30,6 +33,8 @@ def hosts(fabric: tuple[str, ...], nodes: str | None, plan: str | None, **shape:
     Example:
       rankplan hosts --tp 8 --pp 4 --framework megatron > hosts.txt
     """
+    if out is not None and (plan is None or not out):
+        raise InputError("needs a folder and --plan", place="--out", remedy="Give both.")
     for key, value in shape.items():
         flag = "--" + key.replace("_", "-")
         if plan is not None and value is not None:
@@ -46,7 +51,7 @@ def hosts(fabric: tuple[str, ...], nodes: str | None, plan: str | None, **shape:
         order = framework_order(shape["framework"], shape["rank_order"])
         found = api.order_allocation(fabric, nodes, shape["gpus_per_node"], replica, order)
     else:
-        found = api.order_planned(plan, fabric, nodes)
+        found = api.order_planned(plan, fabric, nodes, out)
     for warning in found.warnings:
         output.complain(f"Warning: {warning}")
     output.show((name, "plain") for name in found.names)

@@ -1,6 +1,6 @@
 """Order the hosts that a scheduler has already chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
 from rankplan.cost.flows import Seating
+from rankplan.errors import InputError
 from rankplan.place.pool import pool_of
 from rankplan.place.scores import best, score, traffic_of
 from rankplan.place.training import Request, place_training
@@ -37,6 +38,47 @@ def allocated(hardware: Hardware, cluster: Cluster, names: Sequence[str]) -> Har
         free=tuple(FreeNode(at, gpus) for at, node in enumerate(nodes) if node.name in wanted),
         oversubscription=hardware.oversubscription or cluster.oversubscription,
     )
+
+
+def rewired(own: Cluster, fabric: Cluster) -> Cluster:
+    """`fabric`, with what only `own` knows: the nodes' insides and their NVLink domains."""
+    known = {node.name: node for node in own.nodes}
+    nodes = []
+    for node in fabric.nodes:
+        old = known.pop(node.name, Node(node.name))
+        domain = node.nvlink_domain or old.nvlink_domain
+        nodes.append(replace(node, type=old.type, nvlink_domain=domain))
+    nodes += [replace(node, switches=()) for node in known.values()]
+    return replace(fabric, nodes=tuple(nodes), node_types=own.node_types)
+
+
+def of_sole_type(hardware: Hardware) -> Hardware:
+    """Where there is one kind of node, strangers are of that kind."""
+    cluster = hardware.cluster
+    if len(cluster.node_types) != 1:
+        return hardware
+    nodes = tuple(node if node.type == 0 else replace(node, type=0) for node in cluster.nodes)
+    return replace(hardware, cluster=replace(cluster, nodes=nodes))
+
+
+def on_granted_gpus(
+    placement: Placement, cluster: Cluster, granted: Mapping[str, tuple[int, ...]]
+) -> Placement:
+    """Ranks on a host that lacks one of their GPUs move, in order, to the first that it has."""
+    gpu_of_rank = placement.gpu_of_rank.copy()
+    by_host = np.argsort(placement.host_of_rank, kind="stable")
+    ranks_of_host = np.split(by_host, np.cumsum(np.bincount(placement.host_of_rank))[:-1])
+    for node, ranks in zip(placement.hosts.tolist(), ranks_of_host, strict=True):
+        name, wanted = cluster.nodes[node].name, gpu_of_rank[ranks]
+        if name not in granted or set(wanted.tolist()) <= set(granted[name]):
+            continue
+        if len(granted[name]) < len(ranks):
+            raise InputError(
+                f"the job has {len(granted[name])} of the GPUs on {name}, and needs {len(ranks)}",
+                remedy="Ask for more GPUs on each node, or plan again for these.",
+            )
+        gpu_of_rank[ranks[np.argsort(wanted)]] = granted[name][: len(ranks)]
+    return replace(placement, gpu_of_rank=gpu_of_rank)
 
 
 def request_by_rates(layout: Layout, order: RankOrder, policy: Policy) -> Request:

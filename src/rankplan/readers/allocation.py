@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankplan.errors import InputError
-from rankplan.hostlist import expand
+from rankplan.hostlist import expand, parse_cpu_list
 from rankplan.readers.hardware import ClusterSection, resolve_hardware
 from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, LinkSection, LinksSection
 from rankplan.readers.topology import parse_cluster, read_cluster, split_hosts
@@ -19,6 +19,9 @@ from rankplan.spec.layout import RankOrder
 
 _NODE_LIST = "SLURM_JOB_NODELIST"
 _GPU_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
+# As in "Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:h100:2(IDX:4,6)"
+_NODE_DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ .*?GRES=(.*)$", re.MULTILINE)
+_GPU_INDICES = re.compile(r"(?:^|,)gpu[^(,]*\(IDX:([0-9,-]+)\)")
 
 
 def in_slurm_job() -> bool:
@@ -63,6 +66,22 @@ def gpus_per_node(given: int | None) -> int:
         problem = f"is not a count from 1 to {MAX_GPUS_PER_NODE:,}"
         raise InputError(problem, place=place, remedy="Give --gpus-per-node such a count.")
     return given
+
+
+def granted_gpus() -> dict[str, tuple[int, ...]]:
+    """The indices of this job's GPUs on each node. Empty where Slurm does not tell them."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if not job.isdecimal():
+        return {}
+    try:
+        text = tool_output(("scontrol", "--details", "show", "job", job), TIME_LIMIT_S)
+    except InputError:
+        return {}  # each task checks its GPUs again on its node
+    granted: dict[str, tuple[int, ...]] = {}
+    for nodes, resources in _NODE_DETAIL.findall(text):
+        if lists := _GPU_INDICES.findall(resources):
+            granted |= dict.fromkeys(expand(nodes), tuple(parse_cpu_list(",".join(lists))))
+    return granted
 
 
 def read_fabric(files: Sequence[str]) -> Cluster:

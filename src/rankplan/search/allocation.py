@@ -1,15 +1,24 @@
 """The rank order of an allocation's hosts, from bare degrees or from a plan."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.errors import InputError
 from rankplan.hostlist import compress
-from rankplan.place.allocation import allocated, order_hosts, request_by_rates
+from rankplan.place.allocation import (
+    allocated,
+    of_sole_type,
+    on_granted_gpus,
+    order_hosts,
+    request_by_rates,
+    rewired,
+)
+from rankplan.place.binding import bind
 from rankplan.place.boundaries import violations
+from rankplan.place.listed import seats_of
 from rankplan.place.training import Request
 from rankplan.search.common import counted
 from rankplan.search.training.timing import price_of
@@ -18,6 +27,7 @@ from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Training
 from rankplan.spec.layout import Layout, Pins, RankOrder
 from rankplan.spec.placement import Ints, Placement
+from rankplan.spec.plan import FailureDomain, Outcome, PlacementRecord
 from rankplan.spec.value import Value
 
 _NAMES_SHOWN = 16
@@ -81,20 +91,61 @@ def hosts_for_degrees(hardware: Hardware, replica: Layout, order: RankOrder) -> 
     return _host_order(*order_hosts(request, fabric), fabric)
 
 
+class Allocation(Value, frozen=True):
+    names: Sequence[str]
+    cluster: Cluster | None  # replaces the plan's own fabric
+    gpus: Mapping[str, tuple[int, ...]]  # the job's own on each node, where that is known
+
+
 def hosts_for_plan(
-    job: Job, planned: Placement, names: Sequence[str], cluster: Cluster | None
-) -> HostOrder:
-    """`cluster` replaces the plan's own fabric."""
-    own = [job.hardware.cluster.nodes[node].name for node in planned.hosts.tolist()]
+    plan: Outcome, planned: Placement, given: Allocation
+) -> tuple[HostOrder, Outcome]:
+    """The order, and the plan with its ranks moved there. Its estimates are not renewed."""
+    job, names, own = plan.job, given.names, plan.record.placement.hosts
     if len(names) < len(own):
         raise InputError(
             f"too few nodes: the allocation has {len(names):,}, and the plan needs {len(own):,} "
             f"for {planned.layout.label}",
             remedy="Ask for more nodes, or plan again for these.",
         )
-    hardware = allocated(job.hardware, cluster or job.hardware.cluster, names)
-    fabric = build_fabric(hardware)
-    if cluster is None and set(names) == set(own):
-        return _host_order(planned.hosts, planned, fabric)
-    request = request_of(replace(job, hardware=hardware), planned)
-    return _host_order(*order_hosts(request, fabric, planned), fabric)
+    cluster = job.hardware.cluster
+    cluster = rewired(cluster, given.cluster) if given.cluster else cluster
+    job = replace(job, hardware=of_sole_type(allocated(job.hardware, cluster, names)))
+    fabric = build_fabric(job.hardware)
+    order, placement = planned.hosts, planned
+    if given.cluster or set(names) != set(own):
+        order, placement = order_hosts(request_of(job, planned), fabric, planned)
+    placement = on_granted_gpus(placement, job.hardware.cluster, given.gpus)
+    moved = Outcome(
+        job=job,
+        record=replace(plan.record, placement=_moved_record(plan, placement, job.hardware.cluster)),
+        placement=placement,
+        bindings=bind(placement, job.hardware.cluster),
+    )
+    found = _host_order(order, placement, fabric)
+    return replace(found, warnings=found.warnings + _ruled_out(plan.job.hardware, names)), moved
+
+
+def _ruled_out(hardware: Hardware, names: Sequence[str]) -> tuple[str, ...]:
+    nodes = hardware.cluster.nodes
+    out = {node.name for node in nodes} - {nodes[each.node].name for each in hardware.free}
+    if got := [name for name in names if name in out]:
+        return (f"The plan left out {counted(len(got), 'node')} of these: {_some(got)}.",)
+    return ()
+
+
+def _moved_record(plan: Outcome, placement: Placement, cluster: Cluster) -> PlacementRecord:
+    old, nodes = plan.record.placement, cluster.nodes
+    teams = seats_of(placement, placement.layout.gpus // len(old.failure_domains))
+    domains = tuple(
+        FailureDomain(
+            replica=replica,
+            gpus={nodes[node].name: gpus for node, gpus in seats},
+            leaves=tuple({leaf: 0 for node, _ in seats for leaf in nodes[node].switches[:1]}),
+        )
+        for replica, seats in enumerate(teams)
+    )
+    hosts = tuple(nodes[node].name for node in placement.hosts.tolist())
+    return PlacementRecord(
+        policy=old.policy, rank_order=old.rank_order, hosts=hosts, failure_domains=domains
+    )

@@ -53,6 +53,7 @@ class Cluster(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # The Kubernetes labels that `switches` came from, nearest first, and that of `nvlink_domain`.
     switch_labels: tuple[str, ...] = ()
     nvlink_domain_label: str | None = None
+    slurm_blocks: bool = False  # the leaves are the blocks of a Slurm block topology
     warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import stat
 import sys
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MpiDefault=none
 MailProg=/bin/true
 KillWait=2
+SelectTypeParameters=CR_CPU
 GresTypes=gpu
 NodeName={nodes} CPUs={cpus} RealMemory=1000 Gres=gpu:{gpus}
 PartitionName=other Nodes=ALL Default=YES
@@ -39,6 +41,7 @@ PartitionName={partition} Nodes=ALL
 
 @dataclass
 class Finished:
+    id: str
     status: int
     output: str
     record: str  # as scontrol shows the job
@@ -52,11 +55,18 @@ class Slurm:
     def run(self, *command, **options):
         return self.net.run(LOGIN, *command, env=self.env, **options)
 
-    def sbatch(self, *arguments, cwd, seconds=120):
+    def sbatch(self, *arguments, cwd, seconds=120, **env):
         """Submits a job from `cwd` and waits for its end."""
-        submitted = self.run("sbatch", "--parsable", *arguments, cwd=cwd)
+        return self.finish(self.submit(*arguments, cwd=cwd, **env), cwd, seconds)
+
+    def submit(self, *arguments, cwd, **env):
+        variables = [f"{name}={value}" for name, value in env.items()]
+        command = shutil.which("sbatch"), "--parsable", *arguments
+        submitted = self.run("env", *variables, *command, cwd=cwd)
         assert submitted.returncode == 0, submitted.stderr
-        job = submitted.stdout.strip()
+        return submitted.stdout.strip()
+
+    def finish(self, job, cwd, seconds=120):
         log = cwd / f"slurm-{job}.out"
         try:
             wait_until(
@@ -68,7 +78,7 @@ class Slurm:
             self.run("scancel", job)
         record = self.run("scontrol", "show", "job", job).stdout
         status, signal = record.partition(" ExitCode=")[2].split()[0].split(":")
-        return Finished(int(status) or -int(signal), log.read_text(), record)
+        return Finished(job, int(status) or -int(signal), log.read_text(), record)
 
 
 @contextlib.contextmanager

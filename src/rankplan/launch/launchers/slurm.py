@@ -1,48 +1,54 @@
-"""An sbatch script that starts one torchrun on each node, in the planned order."""
+"""sbatch scripts that ask for a shape, and place the plan again on the nodes that they get."""
 
+import hashlib
 import re
-from collections.abc import Sequence
-from pathlib import PurePosixPath
+import sys
 
-from rankplan.errors import InputError
-from rankplan.hostlist import compress, natural_key
-from rankplan.launch.program import Environment, Host, TrainingRun
+import msgspec
+
+from rankplan.launch.launchers.slurm_shape import shape_options, shares_nodes
+from rankplan.launch.program import Replica, TrainingRun
 from rankplan.launch.shell import render
 from rankplan.spec.job import Launch
-
-_OTHER_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "srun")
-
-
-def check(launch: Launch) -> None:
-    first = launch.command[0]
-    names = [PurePosixPath(word).name for word in launch.command[:3]]
-    if not set(names).isdisjoint(_OTHER_LAUNCHERS) or (first[:1] in ("-", "") and first != "-m"):
-        raise InputError(
-            "the script runs srun and torchrun itself, and needs the program for one rank",
-            place="launch.command",
-            remedy="Start with that program, as in: pretrain_gpt.py --mock-data",
-        )
+from rankplan.spec.plan import Outcome
 
 
 def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
-    names = [host.name for host in run.hosts]
+    job = _job(run.outcome, launch)
+    return {
+        name: render("train.sbatch.j2", run=run, job=job, name=name, torchrun=torchrun)
+        for name, torchrun in (("train.sbatch", True), ("train-tasks.sbatch", False))
+    }
+
+
+def write_serving(replicas: tuple[Replica, ...], launch: Launch) -> dict[str, str]:
+    """servers.txt has a line for each task: its host, replica, port if it listens, and script."""
+    job, files, lines = _job(replicas[0].outcome, launch), {}, []
+    for replica in replicas:
+        for node_rank, server in enumerate(replica.servers):
+            name = f"replica{replica.index}-{server.host.name}.sh"
+            port = "-" if node_rank else replica.port
+            lines.append(f"{server.host.name} {replica.index} {port} {name}\n")
+            files[name] = render("slurm_server.sh.j2", replica=replica, server=server, job=job)
+    script = render("serve.sbatch.j2", replica=replicas[0], job=job, name="serve.sbatch")
+    return {"serve.sbatch": script, "servers.txt": "".join(lines), **files}
+
+
+def _job(outcome: Outcome, launch: Launch) -> dict[str, object]:
+    """What slurm.sh.j2 needs."""
     given = {
         "job-name": launch.name,
         "partition": launch.partition,
         "account": launch.account,
         "time": launch.time,
     }
-    options = {key: _sbatch_quoted(text) for key, text in given.items() if text}
-    script = render(
-        "train.sbatch.j2",
-        run=run,
-        options=options,
-        names=names,
-        nodelist=compress(sorted(names, key=natural_key)),
-        alike=_alike(run.hosts),
-        interpreter=_interpreter(launch.command[0]),
-    )
-    return {"train.sbatch": script}
+    options = [f"{key}={_sbatch_quoted(text)}" for key, text in given.items() if text]
+    return {
+        "options": options + shape_options(outcome),
+        "shared": shares_nodes(outcome),
+        "plan_id": hashlib.sha256(msgspec.json.encode(outcome.record)).hexdigest()[:16],
+        "planner": sys.executable,
+    }
 
 
 def _sbatch_quoted(text: str) -> str:
@@ -50,18 +56,3 @@ def _sbatch_quoted(text: str) -> str:
     if re.fullmatch(r"[A-Za-z0-9_.,:-]+", text):
         return text
     return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
-
-
-def _interpreter(first_word: str) -> list[str]:
-    """torchrun hands its Python a script or a module. Anything else runs as it is."""
-    if first_word == "-m":
-        return ["--module"]
-    return [] if first_word.endswith(".py") else ["--no-python"]
-
-
-def _alike(hosts: Sequence[Host]) -> list[list[Host]]:
-    """Hosts with the same settings. The largest group is last, and the script need not list it."""
-    groups: dict[Environment, list[Host]] = {}
-    for host in hosts:
-        groups.setdefault(host.env, []).append(host)
-    return sorted(groups.values(), key=len)

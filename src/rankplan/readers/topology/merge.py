@@ -18,6 +18,7 @@ _OF_THE_FABRIC = (
     "rails",
     "switch_labels",
     "nvlink_domain_label",
+    "slurm_blocks",
 )
 
 

@@ -131,4 +131,4 @@ def block_cluster(blocks: Sequence[Switch], paths: Mapping[str, tuple[str, ...]]
     cluster = leaf_cluster(blocks, paths)
     # Sites use blocks for NVLink racks and for plain leaf switches alike.
     note = "Blocks are read as leaf switches: the file does not say that NVLink joins their nodes."
-    return replace(cluster, warnings=(*cluster.warnings, note))
+    return replace(cluster, slurm_blocks=True, warnings=(*cluster.warnings, note))
