@@ -3,7 +3,7 @@
 Usage: python3 -I -S shim.py [--any-host] ranks.tbl -- COMMAND...
 
 This file is copied into launch folders. It runs on Python 3.6 and later, once for each rank,
-so it imports next to nothing: even `os`, `signal` and `ctypes` would double its start.
+so it imports only compiled modules: `posix` for `os`, `_signal` and `_ctypes`.
 """
 # ruff: noqa: PTH123
 

@@ -5,25 +5,50 @@ import pytest
 from launch.jobs import AWKWARD, serving, training, two_gpu_nodes, written
 
 import rankplan
+from rankplan.launch.frameworks import ENGINES, TRAINERS
+from rankplan.launch.launchers import SERVING_LAUNCHERS, TRAINING_LAUNCHERS
 
 pytestmark = pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is missing")
 
-TEXT = {"env": {f"TEXT{at}": text for at, text in enumerate(AWKWARD)}, "name": AWKWARD[2]}
+TITAN = ["-m", "torchtitan.train", "--module", "llama3", "--config", "llama3_8b"]
+TEXT = {"env": {f"TEXT{at}": text for at, text in enumerate(AWKWARD)}}
+
+
+def launch_section(launcher, *command):
+    if launcher == "kubernetes":
+        return TEXT | {"launcher": launcher, "command": [*command], "image": "example.invalid/a:1"}
+    return TEXT | {"launcher": launcher, "command": [*command], "name": AWKWARD[2]}
+
+
+def train(launcher, framework):
+    program = TITAN if framework == "torchtitan" else ["a.py"]
+    launch = launch_section(launcher, *program, *AWKWARD)
+    return training({"dp": 3, "zero": 3}, launch, global_batch=48, framework=framework)
+
+
+def serve(launcher, engine):
+    launch = launch_section(launcher, "--note", *AWKWARD)
+    return serving({"tp": 2, "pp": 2, "dp": 1}, launch, engine=engine)
+
+
+JOBS = {
+    **{f"train-{name}": train(name, "megatron") for name in TRAINING_LAUNCHERS},
+    **{f"train-{name}-ssh": train("ssh", name) for name in TRAINERS},
+    **{f"serve-{name}": serve(name, "vllm") for name in SERVING_LAUNCHERS},
+    **{f"serve-{name}-ssh": serve("ssh", name) for name in ENGINES},
+}
 
 
 def findings(launch_folder):
-    checked = subprocess.run(["shellcheck", *launch_folder.iterdir()], capture_output=True)
+    scripts = [path for path in launch_folder.iterdir() if path.read_text().startswith("#!")]
+    if not scripts:  # Kubernetes gets manifests alone
+        assert list(launch_folder.glob("*.yaml"))
+        return 0, ""
+    checked = subprocess.run(["shellcheck", *scripts], capture_output=True)
     return checked.returncode, checked.stdout.decode()
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        training({"dp": 3, "zero": 3}, TEXT | {"command": ["a.py", *AWKWARD]}, global_batch=48),
-        serving({"tp": 2, "pp": 2, "dp": 1}, TEXT | {"command": ["--note", *AWKWARD]}),
-    ],
-    ids=["slurm", "ssh"],
-)
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_scripts_with_awkward_text(tmp_path, job):
     launch = written(job | {"cluster": two_gpu_nodes(tmp_path, nodes=2)}, tmp_path)
     assert findings(launch) == (0, "")

@@ -54,6 +54,6 @@ def _require(name: str, known: list[str], place: str, work: str) -> None:
     problem = (
         f"{name} is predicted and placed, but never launched"
         if name in _PLANNED_ONLY
-        else f"rankplan writes no launch files for {work} with {name} yet"
+        else f"rankplan writes no launch files for {work} with {name}"
     )
     raise InputError(problem, place=place, remedy=f"Use {' or '.join(known)}, or {_BY_HAND}")

@@ -1,6 +1,5 @@
 """What frameworks hand to launchers. Nothing here is quoted or knows how it will be started."""
 
-from rankplan.spec.plan import Outcome
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value

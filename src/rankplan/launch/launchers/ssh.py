@@ -1,6 +1,7 @@
-"""A script for each replica and node, and one that runs them all over ssh."""
+"""Scripts for single nodes, and one that runs them all over ssh."""
 
-from rankplan.launch.program import Replica, Server
+from rankplan.launch.launchers import torchrun
+from rankplan.launch.program import SHIM, TABLE, Replica, Server, TrainingRun
 from rankplan.launch.shell import render
 from rankplan.spec.job import Launch
 
@@ -16,6 +17,12 @@ def write(replicas: tuple[Replica, ...], launch: Launch) -> dict[str, str]:
                 "server.sh.j2", replica=replica, host=server.host, program=server.program
             )
     return files
+
+
+def write_training(run: TrainingRun, launch: Launch) -> dict[str, str]:
+    files = torchrun.write(run, launch)
+    sent = [*files, SHIM.name, TABLE.name, *dict(run.files)]
+    return files | {"train.sh": render("train.sh.j2", run=run, sent=sent)}
 
 
 def _file_name(replica: Replica, server: Server) -> str:

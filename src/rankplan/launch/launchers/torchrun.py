@@ -1,0 +1,9 @@
+"""One script for every node, which finds its own place in the planned order."""
+
+from rankplan.launch.program import TrainingRun
+from rankplan.launch.shell import render
+from rankplan.spec.job import Launch
+
+
+def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
+    return {"torchrun.sh": render("torchrun.sh.j2", run=run)}
