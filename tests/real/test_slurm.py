@@ -133,6 +133,13 @@ def test_one_ranks_failure_ends_the_job(cluster, tmp_path, script):
     assert "rank 3 fails" in done.output
 
 
+def test_spare_nodes_in_the_allocation_stay_idle(cluster, tmp_path):
+    launch = launch_for(tmp_path, training({"pp": 2, "dp": 2}, {"command": "report.py"}))
+    asked = "--nodes=3", "--nodelist=n1,n2,n3", "--switches=2"
+    done = cluster.sbatch(*asked, launch / SCRIPTS[1], cwd=tmp_path)
+    assert {each["host"] for each in reports_of(done, launch, tmp_path)} == {"n2", "n3"}
+
+
 def bare_path():
     """A PATH with Slurm's tools and without rankplan."""
     return {
