@@ -1,0 +1,30 @@
+"""A DeepSpeed hostfile, and a script that starts DeepSpeed's launcher on each of its hosts."""
+
+import json
+from itertools import accumulate
+
+from rankplan.errors import InputError
+from rankplan.launch.launchers.mpi import hostfile
+from rankplan.launch.program import TrainingRun
+from rankplan.launch.shell import render
+from rankplan.spec.job import Launch
+
+# DeepSpeed passes every host and slot as one base64 argument, and Linux ends one at 128 KiB.
+_MAX_WORLD_INFO_BYTES = (128 * 1024 - len("--world_info=\0")) // 4 * 3
+
+
+def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
+    world_info = {host.name: list(range(len(host.gpus))) for host in run.hosts}
+    if len(json.dumps(world_info)) > _MAX_WORLD_INFO_BYTES:
+        raise InputError(
+            f"DeepSpeed's launcher cannot fit {len(run.hosts):,} hosts on its command line",
+            place="launch.launcher",
+            remedy="Use slurm or mpi, which start DeepSpeed programs too.",
+        )
+    script = render(
+        "deepspeed.sh.j2",
+        run=run,
+        first_ranks=[0, *accumulate(len(host.gpus) for host in run.hosts)],
+        port=dict(launch.env).get("MASTER_PORT"),  # DeepSpeed overwrites the variable
+    )
+    return {"hostfile": hostfile(run), "train.sh": script}
