@@ -1,0 +1,113 @@
+"""What rankplan writes for DeepSpeed and torchtitan, read by their own code on a CPU."""
+
+import argparse
+import json
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+from launch.described import run_of, words_of
+from launch.jobs import training, written
+
+dist = pytest.importorskip("torch.distributed")
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [
+        ({"dp": 8, "zero": 3}, "bf16"),
+        ({"dp": 4, "zero": 2}, "fp16"),
+        ({"tp": 2, "dp": 4, "zero": 1}, "bf16"),
+        ({"tp": 2, "pp": 2, "dp": 2, "zero": 0}, "fp32"),
+    ],
+)
+def test_deepspeed_reads_its_config(tmp_path, monkeypatch, layout, precision):
+    deepspeed = pytest.importorskip("deepspeed")
+    from deepspeed.runtime import config as reader
+
+    job = training(
+        layout | {"micro_batch": 2}, {"command": "a.py"}, framework="deepspeed", precision=precision
+    )
+    path = written(job, tmp_path) / "ds_config.json"
+    words = words_of(run_of(job).program, **{path.name: str(path)})
+    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(words[1:])
+    assert given.deepspeed
+
+    # The user's script tells DeepSpeed its DP degree through such an object.
+    monkeypatch.setattr(reader.dist, "get_rank", lambda: 0)
+    groups = SimpleNamespace(get_data_parallel_world_size=lambda: layout["dp"])
+    config = reader.DeepSpeedConfig(given.deepspeed_config, groups)
+    assert (config.train_batch_size, config.train_micro_batch_size_per_gpu) == (64, 2)
+    assert config.zero_optimization_stage == layout["zero"]
+    assert config.bfloat16_config.enabled == (precision == "bf16")
+    assert config.float16_config.enabled == (precision == "fp16")
+    auto_tp = layout.get("tp", 0) if "pp" not in layout else 0
+    assert config.tensor_parallel_config.autotp_size == auto_tp
+    if "train_batch_size" in json.loads(path.read_text()):
+        wrong = SimpleNamespace(get_data_parallel_world_size=lambda: 16)
+        with pytest.raises((AssertionError, ValueError), match="batch"):
+            reader.DeepSpeedConfig(given.deepspeed_config, wrong)
+
+
+@pytest.fixture
+def titan_config(tmp_path, monkeypatch):
+    """Runs the plan's script on torchtitan's Llama 3 8B recipe, up to the start of training."""
+    from torch.distributed import pipelining
+
+    # torchtitan wants a nightly PyTorch. Its MoE runtime, unused here, imports names ours lacks.
+    def missing(name):
+        if name.startswith(("analyze_", "Pipeline")):
+            return object
+        raise AttributeError(name)
+
+    monkeypatch.setattr(pipelining, "__getattr__", missing, raising=False)
+    pytest.importorskip("torchtitan")
+    from torchtitan import train
+    from torchtitan.config import ConfigLoader
+
+    def load(layout, model="llama-3.1-8b"):
+        command = "-m torchtitan.train --module torchtitan_recipes.models.llama3 --config llama3_8b"
+        job = training(layout, {"command": command}, framework="torchtitan") | {"model": model}
+        script, *arguments = words_of(run_of(job).program)
+        loaded = []
+        monkeypatch.setattr(train, "main", lambda: loaded.append(ConfigLoader().load()))
+        monkeypatch.setattr(sys, "argv", [script, *arguments, "--output-dir", "mine"])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        runpy.run_path(str(written(job, tmp_path) / script), run_name="__main__")
+        return loaded[0]
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("layout", "remat"),
+    [
+        ({"dp": 8, "zero": 3, "recompute": "none"}, "NoneType"),
+        ({"tp": 2, "cp": 2, "dp": 4, "zero": 3, "recompute": "selective"}, "ActivationRematConfig"),
+        (
+            {"tp": 2, "pp": 4, "dp": 2, "zero": 2, "virtual_stages": 2, "recompute": "full"},
+            "FullActivationRematConfig",
+        ),
+    ],
+)
+def test_torchtitan_loads_the_amended_recipe(titan_config, layout, remat):
+    config = titan_config(layout | {"micro_batch": 1, "sequence_parallel": "tp" in layout})
+    parallelism = config.parallelism
+    assert [layout.get(axis, 1) for axis in ("tp", "cp", "pp", "dp")] == [
+        parallelism.tensor_parallel_degree,
+        parallelism.context_parallel_degree,
+        parallelism.pipeline_parallel_degree,
+        parallelism.data_parallel_shard_degree,
+    ]
+    assert config.model.max_context_length == 2048
+    assert config.training.num_tokens_per_train_step == 64 * 2048
+    assert type(config.activation_remat).__name__ == remat
+    assert config.dump_folder == "mine"
+    for part in parallelism.pipeline_parallel_module_fqns_per_model_part or ():
+        assert all(hasattr(config.model, name.partition(".")[0]) for name in part)
+
+
+def test_torchtitan_stops_on_a_recipe_for_another_model(titan_config):
+    with pytest.raises(SystemExit, match="layer count of 32, and the plan 12"):
+        titan_config({"dp": 2}, training({})["model"])
