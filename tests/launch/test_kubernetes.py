@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from string import Template
 
 import pytest
 from launch.jobs import AWKWARD, planned_ranks, value
@@ -161,7 +162,7 @@ def test_levels_are_those_that_discover_emits(labels, domain_nodes, stray):
 
 @pytest.mark.parametrize("make", [train_job, serve_job])
 def test_the_users_text_stays_text(tmp_path, make):
-    texts = [*AWKWARD, "$(A0)", "$$", "$$(A0)", "no", "1e3", "\U0001f600 \u2028"]
+    texts = [*AWKWARD, "$(A0)", "$$", "$$(A0)", "$local_rank", "no", "1e3", "\U0001f600 \u2028"]
     env = {f"A{at}": text for at, text in enumerate(texts)}
     launch = {
         "command": ["run", "serve", "m", *texts],
@@ -177,6 +178,8 @@ def test_the_users_text_stays_text(tmp_path, make):
         else spec["leaderWorkerTemplate"]["workerTemplate"]
     )
     words, seen = started(template["spec"]["containers"][0], {})
+    if make is train_job:  # as torchrun does
+        words = [Template(word).safe_substitute(local_rank=0) for word in words]
     assert words[words.index("m") + 1 :][: len(texts)] == texts
     assert env.items() <= seen.items()
     assert {each["metadata"]["namespace"] for each in documents} == {"123"}

@@ -13,7 +13,7 @@ from real.rigs.network import NODES, network
 from support import SHARED
 
 REPORT_RANK = Path(__file__).parent / "rigs" / "report_rank.py"
-TEXTS = [*AWKWARD, "$(POD_INDEX) $$ \U0001f600"]
+TEXTS = [*AWKWARD, "$(POD_INDEX) $$ ${local_rank} \U0001f600"]
 HOSTILE = {
     "name": "9 Ü: #x" * 9,
     "namespace": "default",

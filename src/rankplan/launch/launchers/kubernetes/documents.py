@@ -7,6 +7,8 @@ from typing import Any
 
 Document = dict[str, Any]
 
+_PLAIN_KEY = r"(?!(?:yes|off|null|true|false)$)[a-z][A-Za-z]{2,}"
+
 
 def manifest(remarks: Iterable[str], documents: Iterable[Document]) -> str:
     head = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 98))
@@ -22,7 +24,7 @@ def _lines(value: Mapping[str, Any] | list[Any]) -> Iterator[str]:
             yield from (f"  {line}" for line in rest)
         return
     for key, item in value.items():
-        name = key if re.fullmatch(r"[a-z][A-Za-z]{3,}", key) else _scalar(key)
+        name = key if re.fullmatch(_PLAIN_KEY, key) else _scalar(key)
         if not isinstance(item, Mapping | list):
             yield from [] if item is None else [f"{name}: {_scalar(item)}"]
         elif inner := list(_lines(item)):

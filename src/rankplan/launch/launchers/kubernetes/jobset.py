@@ -121,7 +121,8 @@ def _container(run: TrainingRun, name: str, gpus: int, node_ranks_file: str | No
             f"--master-port={pods.literal(dict(run.program.env).get('MASTER_PORT', '29500'))}",
             *("--no-python", "python3", "-I", "-S"),
         ],
-        "args": pods.command_words(shimmed, {}),
+        # torchrun reads its arguments as templates too, in which $$ is one $.
+        "args": [word.replace("$$", "$$$$") for word in pods.command_words(shimmed, {})],
         "env": [*pods.variables(each for each in run.program.env if each[0] != "POD_INDEX"), index],
     }
 
