@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from rankplan.launch.launchers import slurm, ssh
+from rankplan.launch.launchers import deepspeed, kubernetes, mpi, slurm, ssh, torchrun
 from rankplan.launch.program import Replica, TrainingRun
+from rankplan.launch.user_input import check_rank_command
 from rankplan.spec.job import Launch, LauncherName
 
 Run = TypeVar("Run")
@@ -16,8 +17,15 @@ class Launcher(NamedTuple, Generic[Run]):
 
 
 TRAINING_LAUNCHERS: dict[LauncherName, Launcher[TrainingRun]] = {
-    "slurm": Launcher(slurm.write, slurm.check),
+    "slurm": Launcher(slurm.write, check_rank_command),
+    "deepspeed": Launcher(deepspeed.write, check_rank_command),
+    "mpi": Launcher(mpi.write, check_rank_command),
+    "torchrun": Launcher(torchrun.write, check_rank_command),
+    "ssh": Launcher(ssh.write_training, check_rank_command),
+    "kubernetes": Launcher(kubernetes.write_jobset, kubernetes.check_training),
 }
 SERVING_LAUNCHERS: dict[LauncherName, Launcher[tuple[Replica, ...]]] = {
+    "slurm": Launcher(slurm.write_serving),
     "ssh": Launcher(ssh.write),
+    "kubernetes": Launcher(kubernetes.write_leaderworkerset, kubernetes.check),
 }
