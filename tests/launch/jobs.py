@@ -10,7 +10,7 @@ import rankplan
 AWKWARD = (
     "two words",
     'it\'s "quoted"',
-    "$(touch ran) `touch ran` $HOME",
+    "$(touch ran) `touch ran` $HOME $$ ${local_rank}",
     "first\n#SBATCH --nodes=1\ntouch ran",
     "back\\slash\\",
     "* ~ ; & | > ran # {{ 1 }} {a,b} \u2018é\u2019",

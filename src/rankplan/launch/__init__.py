@@ -4,7 +4,7 @@ A framework says what to run, as a `Program`. A launcher says how to start it on
 """
 
 from rankplan.errors import InputError
-from rankplan.launch.frameworks import ENGINES, TRAINERS
+from rankplan.launch.frameworks import ENGINES, TRAINERS, with_entry_point
 from rankplan.launch.launchers import SERVING_LAUNCHERS, TRAINING_LAUNCHERS
 from rankplan.launch.rank_table import rank_files
 from rankplan.launch.user_input import check_user_input
@@ -19,7 +19,7 @@ _BY_HAND = "remove the launch section and start the job yourself from hosts.txt 
 
 def check_launchable(job: Job) -> None:
     """Refuse, before any planning, a launch section that no script could honour."""
-    launch, workload = job.launch, job.workload
+    launch, workload = with_entry_point(job).launch, job.workload
     if launch is None:
         return
     if isinstance(workload, Serving):
@@ -37,7 +37,7 @@ def check_launchable(job: Job) -> None:
 
 def launch_files(outcome: Outcome) -> dict[str, str]:
     """The text of each file in the plan's launch folder. Those that start with #! are scripts."""
-    job = outcome.job
+    job = with_entry_point(outcome.job)
     if job.launch is None or outcome.placement is None:
         return {}
     check_launchable(job)
