@@ -1,5 +1,6 @@
 """How a model is split."""
 
+import math
 from typing import Literal
 
 from rankplan.spec.value import Value
@@ -24,6 +25,7 @@ class Layout(Value, frozen=True, kw_only=True, omit_defaults=True):
     zero: int | None = None
     recompute: Recompute | None = None
     sequence_parallel: bool | None = None
+    hybrid_sharding: bool | None = None  # ZeRO shards inside each node, and nodes are replicas
 
     @property
     def gpus(self) -> int:
@@ -43,6 +45,11 @@ class Layout(Value, frozen=True, kw_only=True, omit_defaults=True):
             stride *= self.degree(inner)
         return stride
 
+    def shard_ranks(self, gpus_per_node: int) -> int:
+        """How many of the DP × CP ranks share out one copy of the state."""
+        peers = self.dp * self.cp
+        return math.gcd(peers, max(gpus_per_node // self.tp, 1)) if self.hybrid_sharding else peers
+
     @property
     def label(self) -> str:
         shown = [axis for axis in AXES if axis != "cp" or self.cp > 1]
@@ -61,3 +68,4 @@ class Pins(Value, frozen=True, kw_only=True):
     zero: int | None = None
     recompute: Recompute | None = None
     sequence_parallel: bool | None = None
+    hybrid_sharding: bool | None = None

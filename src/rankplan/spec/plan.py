@@ -62,6 +62,7 @@ class TrainingCandidate(Candidate, frozen=True, kw_only=True, tag="train", tag_f
     zero: int
     recompute: Recompute
     sequence_parallel: bool
+    hybrid_sharding: bool = False
     stage_layers: tuple[int, ...]  # transformer layers on each pipeline stage
     memory_gib_per_gpu: float
     memory_breakdown_gib: dict[str, float]

@@ -44,6 +44,7 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     zero: Ints
     recompute: Ints  # NONE, SELECTIVE or FULL
     sequence_parallel: Bools
+    hybrid_sharding: Bools
 
     def __len__(self) -> int:
         return len(self.tp)
@@ -54,6 +55,7 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
         values = msgspec.structs.asdict(layout) | {
             "recompute": RECOMPUTES.index(layout.recompute or "none")
         }
+        values["hybrid_sharding"] = bool(layout.hybrid_sharding)
         return cls(**{key: np.array([value]) for key, value in values.items()})
 
     def take(self, rows: Ints | Bools) -> "Layouts":
@@ -71,7 +73,14 @@ class Case(Value, frozen=True, kw_only=True):
     training: Training
     framework: Framework
     gpu: Gpu
+    gpus_per_node: int
     constants: Constants
+
+    def shard_ranks(self, layouts: Layouts) -> Num:
+        """As `Layout.shard_ranks`."""
+        peers = layouts.dp * layouts.cp
+        in_node = np.gcd(peers, np.maximum(self.gpus_per_node // layouts.tp, 1))
+        return np.where(layouts.hybrid_sharding, in_node, peers)
 
     def micro_batches(self, layouts: Layouts) -> Num:
         return np.ceil(self.training.global_batch / (layouts.dp * layouts.micro_batch))
@@ -100,5 +109,6 @@ def case_of(job: Job, training: Training) -> Case:
         training=training,
         framework=FRAMEWORKS[training.framework],
         gpu=job.hardware.gpu,
+        gpus_per_node=job.hardware.gpus_per_node,
         constants=load_constants(),
     )

@@ -67,7 +67,7 @@ def _stage_bytes(case: Case, layouts: Layouts, stage: Stage) -> dict[str, Num]:
 
 def memory_gib(case: Case, layouts: Layouts) -> dict[str, Num]:
     """The parts of the peak on the stage whose peak is highest."""
-    stages = [_stage_bytes(case, layouts, stage) for stage in telling_stages(case.shape, layouts)]
+    stages = [_stage_bytes(case, layouts, stage) for stage in telling_stages(case, layouts)]
     fullest = np.argmax([sum(parts.values()) for parts in stages], axis=0)
     return {key: np.choose(fullest, [parts[key] for parts in stages]) / GIB for key in stages[0]}
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from rankplan.cost.collectives import Num
-from rankplan.cost.training.case import Layouts
+from rankplan.cost.training.case import Case, Layouts
+from rankplan.spec.layout import Layout
 from rankplan.spec.model import Shape
 from rankplan.spec.value import Value
 
@@ -17,17 +18,18 @@ class Stage(Value, frozen=True):
     has_head: Num
 
 
-def stage_layers(layers: int, pp: int) -> tuple[int, ...]:
+def stage_layers(case: Case, layout: Layout) -> tuple[int, ...]:
     """Spare layers go to the middle stages first: the ends hold the embedding and the head."""
-    each, spare = divmod(layers, pp)
+    pp = layout.pp
+    each, spare = divmod(case.shape.layers, pp)
     longer = [*range(1, pp - 1), 0][:spare]
     return tuple(each + (stage in longer) for stage in range(pp))
 
 
-def telling_stages(shape: Shape, layouts: Layouts) -> tuple[Stage, Stage, Stage]:
+def telling_stages(case: Case, layouts: Layouts) -> tuple[Stage, Stage, Stage]:
     """The first, second and last stage, as `stage_layers` fills them. They may be the same."""
     pp = layouts.pp
-    each, spare = np.divmod(shape.layers, pp)
+    each, spare = np.divmod(case.shape.layers, pp)
     second = np.minimum(1, pp - 1)
     return (
         Stage(each + ((spare == pp - 1) & (pp > 1)), 0, True, pp == 1),

@@ -37,7 +37,7 @@ class Work(Value, frozen=True, kw_only=True, eq=False):
 def work_of(case: Case, layouts: Layouts) -> Work:
     shape, micro_batches = case.shape, case.micro_batches(layouts)
     layer, head_s = layer_time(case, layouts), head_forward_s(case, layouts)
-    stages = telling_stages(shape, layouts)
+    stages = telling_stages(case, layouts)
     forwards_s = [stage.layers * layer.forward_s + stage.has_head * head_s for stage in stages]
     layers = np.choose(np.argmax(forwards_s, axis=0), [stage.layers for stage in stages])
     forward_s = np.max(forwards_s, axis=0)

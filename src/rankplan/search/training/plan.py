@@ -45,7 +45,7 @@ def _candidate(job: Job, case: Case, screened: Screened, timed: Timed) -> Traini
         fits=bool(screened.memory_gib[timed.row] <= screened.usable_gib),
         passes=not reasons,
         reasons=reasons,
-        stage_layers=stage_layers(case.shape.layers, layout.pp),
+        stage_layers=stage_layers(case, layout),
         memory_gib_per_gpu=sum(memory.values()),
         memory_breakdown_gib=memory,
         step_time_s=timed.step_s,

@@ -113,5 +113,6 @@ def space_of(job: Job, case: Case) -> Space:
         zero=zero,
         recompute=recompute,
         sequence_parallel=sequence_parallel,
+        hybrid_sharding=np.zeros(len(tp), dtype=bool),
     )
     return Space(degrees, index, layouts)
