@@ -27,7 +27,7 @@ from rankplan.spec.value import Default
 MAX_JOB_BYTES = 256 * 2**10
 
 _WORKLOADS = ("serve", "train")
-_TRAINING_PINS = ("virtual_stages", "micro_batch", "zero", "recompute", "sequence_parallel")
+_TRAINING_PINS = tuple(key for key in Pins.__struct_fields__ if key not in AXES)
 _SHORT_FOR = {"model": "config", "cluster": "base"}  # the key that a section's string stands for
 _WHOLE_VALUES = ("input_tokens", "output_tokens")  # shares of two distributions do not mix
 _OUTLINE = "A job has the keys model, cluster, and serve or train."

@@ -99,6 +99,7 @@ class LayoutSection(Section, frozen=True, kw_only=True):
     zero: Annotated[Literal[0, 1, 2, 3] | None, _about("Training: the ZeRO stage")] = None
     recompute: Annotated[Recompute | None, _about("Training: activation recomputation")] = None
     sequence_parallel: Annotated[bool | None, _about("Training: TP splits the norms too")] = None
+    hybrid_sharding: Annotated[bool | None, _about("Training: ZeRO shards inside a node")] = None
 
 
 class PlacementSection(Section, frozen=True, kw_only=True):
