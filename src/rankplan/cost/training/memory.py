@@ -1,84 +1,169 @@
-"""Peak memory of the fullest rank. Activations follow Korthikanti et al., arXiv:2205.05198."""
+"""Peak allocated memory of the fullest rank: what it always holds, and its fullest moment."""
 
 import numpy as np
 
 from rankplan.cost.collectives import Num
-from rankplan.cost.training.case import FULL, NONE, Case, Layouts
+from rankplan.cost.training.activations import Activations, layer_activations
+from rankplan.cost.training.case import Case, Layouts
+from rankplan.cost.training.memory_facts import (
+    FP32_BYTES,
+    habits_of,
+    keeps_fp8_copies,
+    load_memory_facts,
+)
 from rankplan.cost.training.stages import Stage, layer_parameters, stage_parameters, telling_stages
+from rankplan.spec.frameworks import padded_vocab
+from rankplan.spec.value import Value
 from rankplan.units import GIB
 
-FP32_BYTES = 4
+Parts = dict[str, Num]
+_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 
 
-def _state_bytes(case: Case, layouts: Layouts, stage: Stage) -> dict[str, Num]:
-    """ZeRO 1 shards the optimizer over the DP and CP ranks, 2 the gradients too, 3 the weights."""
+class _Sizes(Value, frozen=True, kw_only=True, eq=False):
+    """What all stages of a layout have in common, on one rank."""
+
+    activations: Activations
+    micro_batches: Num
+    logits: Num  # of one micro-batch
+    layer_parameters: Num
+    table_parameters: Num  # the embedding's, or the head's
+    gradient_bytes: Num  # a parameter
+    # The shares of a stage's parameters for which the rank keeps each.
+    optimizer_share: Num
+    gradient_share: Num
+    weight_share: Num
+
+
+def _gradient_bytes(case: Case, layouts: Layouts) -> Num:
+    habits, precision = habits_of(case), case.training.precision
+    if precision == "fp32":
+        return FP32_BYTES
+    if precision == "fp16":
+        return habits.gradient_bytes_fp16 or habits.gradient_bytes
+    in_pipeline = habits.gradient_bytes_bf16_pipeline or habits.gradient_bytes
+    return np.where(layouts.pp > 1, in_pipeline, habits.gradient_bytes)
+
+
+def _sizes(case: Case, layouts: Layouts) -> _Sizes:
+    shard = 1 / case.shard_ranks(layouts)
+    vocab = padded_vocab(case.framework, case.shape.vocab_size, layouts.tp) / layouts.tp
+    # In a pipeline, FSDP accumulates whole gradients and reduces them after the last micro-batch.
+    stay_whole = (layouts.pp > 1) & habits_of(case).torch_fsdp
+    return _Sizes(
+        activations=layer_activations(case, layouts),
+        micro_batches=case.micro_batches(layouts),
+        logits=case.rank_tokens(layouts) * vocab,
+        layer_parameters=layer_parameters(case.shape, layouts),
+        table_parameters=case.shape.hidden_size * vocab,
+        gradient_bytes=_gradient_bytes(case, layouts),
+        optimizer_share=np.where(layouts.zero >= 1, shard, 1),
+        gradient_share=np.where((layouts.zero >= 2) & ~stay_whole, shard, 1),
+        weight_share=np.where(layouts.zero == 3, shard, 1),
+    )
+
+
+def _standing_buffer_bytes(case: Case, layouts: Layouts, sizes: _Sizes) -> Num:
+    habits = habits_of(case)
+    buckets = (sizes.optimizer_share < 1) * habits.bucket_elements * (1 + case.training.overlap)
+    # Transformer Engine hands autograd a stand-in gradient, and keeps one for each shape.
+    stand_ins = habits.transformer_engine * sizes.layer_parameters
+    # Sequence parallelism gathers a multiply's whole input.
+    gathered = (layouts.sequence_parallel & (layouts.tp > 1)) * case.rank_tokens(layouts)
+    values = buckets + stand_ins + gathered * case.shape.hidden_size
+    return values * case.value_bytes + load_memory_facts().allocator.workspace_gib * GIB
+
+
+def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> Parts:
+    """Weights and the optimizer's state, which a rank holds throughout the step."""
     parameters = stage_parameters(case.shape, layouts, stage)
-    shards = layouts.dp * layouts.cp
-
-    def held(from_zero: int) -> Num:
-        return parameters / np.where(layouts.zero >= from_zero, shards, 1)
-
+    in_layers = stage.layers * sizes.layer_parameters
+    # ZeRO 3 has the layer at work whole, the next one, and the tables.
+    gathered = parameters - in_layers + np.minimum(stage.layers, 2) * sizes.layer_parameters
+    kept_shard = parameters * sizes.weight_share
+    if habits_of(case).torch_fsdp:
+        # The only shard is in fp32. Without mixed precision it is the weight itself.
+        kept_shard = kept_shard * (case.value_bytes == FP32_BYTES)
+    weights = case.value_bytes * np.where(sizes.weight_share < 1, kept_shard + gathered, parameters)
+    if keeps_fp8_copies(case):
+        weights = weights + 2 * in_layers * sizes.weight_share  # each matrix, and its transpose
     # Adam's two moments, and a master copy unless the weights are fp32 already.
-    optimizer_bytes = FP32_BYTES * (2 if case.value_bytes == FP32_BYTES else 3)
-    # The layer at work and the one being fetched are whole.
-    gathered = 2 * layer_parameters(case.shape, layouts) * (shards > 1)
+    states = 2 if case.value_bytes == FP32_BYTES else 3
     return {
-        "weights": case.value_bytes * (held(3) + gathered * (layouts.zero == 3)),
-        "gradients": case.framework.gradient_bytes * (held(2) + gathered * (layouts.zero >= 2)),
-        "optimizer": optimizer_bytes * held(1),
+        "weights": weights,
+        "optimizer": states * FP32_BYTES * parameters * sizes.optimizer_share,
     }
 
 
-def _layer_activation_bytes(case: Case, layouts: Layouts) -> tuple[Num, Num]:
-    """What one layer keeps of one micro-batch, and what it needs more while it is recomputed."""
-    shape, tokens = case.shape, case.rank_tokens(layouts)
-    stream = shape.hidden_size / np.where(layouts.sequence_parallel, layouts.tp, 1)
-    attention = 2 * (shape.query_size + shape.kv_size)
-    mlp = shape.mlp_matrices * shape.ffn_size
-    # The inputs and outputs of two norms; Q, K, V and attention's output; the MLP's insides.
-    linear = tokens * (4 * stream + (attention + mlp) / layouts.tp) * case.value_bytes
-    scores = tokens * case.training.sequence_length * shape.heads / layouts.tp
-    # Without flash attention: the softmax, its dropout mask and the masked copy.
-    quadratic = 0 if case.training.flash_attention else scores * (2 * case.value_bytes + 1)
-    kept = np.where(
-        layouts.recompute == FULL,
-        tokens * stream * case.value_bytes,
-        linear + quadratic * (layouts.recompute == NONE),
-    )
-    return kept, linear + quadratic - kept
-
-
-def _in_flight(case: Case, layouts: Layouts, stage: Stage) -> Num:
+def _in_flight(layouts: Layouts, sizes: _Sizes, stage: Stage) -> Num:
     """Micro-batches whose activations a stage holds at once under (interleaved) 1F1B."""
     pp, chunks = layouts.pp, layouts.virtual_stages
     behind = pp - 1 - stage.position
     interleaved = (2 * behind + (chunks - 1) * pp + 1) / chunks
-    return np.minimum(np.where(chunks > 1, interleaved, behind + 1), case.micro_batches(layouts))
+    return np.minimum(np.where(chunks > 1, interleaved, behind + 1), sizes.micro_batches)
 
 
-def _stage_bytes(case: Case, layouts: Layouts, stage: Stage) -> dict[str, Num]:
-    kept, redone = _layer_activation_bytes(case, layouts)
-    logits = case.rank_tokens(layouts) * case.shape.vocab_size / layouts.tp
-    return _state_bytes(case, layouts, stage) | {
-        "activations": stage.layers * kept * _in_flight(case, layouts, stage) + redone,
-        "logits": stage.has_head * logits * (case.value_bytes + FP32_BYTES),
+def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> list[Parts]:
+    """What comes and goes, at each moment of a step that can be the fullest."""
+    habits, layer, value_bytes = habits_of(case), sizes.activations, case.value_bytes
+    parameters = stage_parameters(case.shape, layouts, stage)
+    outputs = (not habits.frees_stage_output) * layouts.virtual_stages * layer.stream_bytes
+    one_batch = stage.layers * layer.kept_bytes + outputs
+    saved = one_batch * _in_flight(layouts, sizes, stage)
+    gradients = parameters * sizes.gradient_share * sizes.gradient_bytes
+    # FSDP frees gradients after each step, so a lone micro-batch's forward pass meets none.
+    early = gradients * (sizes.micro_batches > 1) if habits.torch_fsdp else gradients
+    # A whole layer's gradient, and the copy of the one before that is being reduced.
+    unreduced = (
+        (sizes.gradient_share < 1) * sizes.layer_parameters * (value_bytes + sizes.gradient_bytes)
+    )
+    logits = stage.has_head * sizes.logits
+    last_made = parameters if habits.accumulates_after_backward else sizes.table_parameters
+    last_made = last_made * (habits.accumulates_after_backward | stage.has_embedding)
+    # Where no gradient is in fp32, the step makes such a copy.
+    step_bytes = habits.step_bytes + FP32_BYTES * (sizes.gradient_bytes < FP32_BYTES)
+    in_loss = {"gradients": early, "activations": saved, "logits": logits * habits.loss_bytes}
+    in_head = {
+        "gradients": early + stage.has_head * sizes.table_parameters * value_bytes,
+        "activations": saved,
+        "logits": logits * value_bytes,
     }
+    in_last_layer = {"gradients": early + unreduced, "activations": saved + layer.working_bytes}
+    after_backward = {
+        "gradients": gradients + unreduced + last_made * value_bytes,
+        "activations": saved - one_batch / layouts.virtual_stages,
+    }
+    in_step = {"gradients": gradients + parameters * sizes.optimizer_share * step_bytes}
+    return [in_loss, in_head, in_last_layer, after_backward, in_step]
+
+
+def _fullest(choices: list[Parts]) -> Parts:
+    best, most = dict(choices[0]), sum(choices[0].values())
+    for parts in choices[1:]:
+        total = sum(parts.values())
+        fuller, most = total > most, np.maximum(total, most)
+        best = {key: np.where(fuller, parts.get(key, 0), part) for key, part in best.items()}
+    return best
 
 
 def memory_gib(case: Case, layouts: Layouts) -> dict[str, Num]:
     """The parts of the peak on the stage whose peak is highest."""
-    stages = [_stage_bytes(case, layouts, stage) for stage in telling_stages(case, layouts)]
-    fullest = np.argmax([sum(parts.values()) for parts in stages], axis=0)
-    return {key: np.choose(fullest, [parts[key] for parts in stages]) / GIB for key in stages[0]}
+    sizes = _sizes(case, layouts)
+    stages = [
+        _state_bytes(case, layouts, sizes, stage) | _fullest(_moments(case, layouts, sizes, stage))
+        for stage in telling_stages(case, layouts)
+    ]
+    parts = _fullest(stages) | {"buffers": _standing_buffer_bytes(case, layouts, sizes)}
+    return {key: parts[key] / GIB for key in _PARTS}
 
 
 def usable_gib(case: Case) -> float:
     """The highest peak of allocated memory that the GPU can carry."""
-    constants = case.constants
-    for_allocator_gib = case.gpu.memory_gib - constants.outside_allocator_gib
-    return for_allocator_gib / (1 + constants.allocator_headroom)
+    allocator = load_memory_facts().allocator
+    return (case.gpu.memory_gib - allocator.outside_gib) / (1 + allocator.headroom)
 
 
 def gpu_gib_needed(case: Case, peak_gib: float) -> float:
     """The inverse of `usable_gib`."""
-    return peak_gib * (1 + case.constants.allocator_headroom) + case.constants.outside_allocator_gib
+    allocator = load_memory_facts().allocator
+    return peak_gib * (1 + allocator.headroom) + allocator.outside_gib

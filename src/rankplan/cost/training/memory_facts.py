@@ -1,0 +1,57 @@
+"""The contents of data/training_memory.toml, which explains them."""
+
+import functools
+import tomllib
+from importlib import resources
+from typing import Literal
+
+import msgspec
+
+from rankplan.cost.training.case import Case
+from rankplan.spec.job import FrameworkName
+from rankplan.spec.value import Value
+
+FP32_BYTES = 4
+
+
+class Allocator(Value, frozen=True, kw_only=True):
+    outside_gib: float
+    headroom: float
+    workspace_gib: float
+
+
+class Habits(Value, frozen=True, kw_only=True):
+    """What one framework keeps."""
+
+    gradient_bytes: int
+    gradient_bytes_fp16: int | None = None
+    gradient_bytes_bf16_pipeline: int | None = None
+    step_bytes: int = 0
+    loss_bytes: int
+    gated_mlp_copies: int
+    selective: Literal["attention", "alternate_matmuls", "alternate_layers"]
+    bucket_elements: int = 0
+    dropout: bool = False  # in models of GPT-2's kind, which have no gate
+    transformer_engine: bool = False
+    torch_fsdp: bool = False
+    frees_stage_output: bool = False
+    accumulates_after_backward: bool = False
+
+
+class MemoryFacts(Value, frozen=True, kw_only=True):
+    allocator: Allocator
+    framework: dict[FrameworkName, Habits]
+
+
+@functools.cache
+def load_memory_facts() -> MemoryFacts:
+    text = resources.files("rankplan").joinpath("data/training_memory.toml").read_text("utf-8")
+    return msgspec.convert(tomllib.loads(text), MemoryFacts)
+
+
+def habits_of(case: Case) -> Habits:
+    return load_memory_facts().framework[case.training.framework]
+
+
+def keeps_fp8_copies(case: Case) -> bool:
+    return case.training.precision == "fp8" and habits_of(case).transformer_engine
