@@ -102,6 +102,22 @@ def test_fsdp_reads_the_plan_from_its_environment(zero, strategy, reshard):
     assert expected.items() <= dict(run.program.env).items()
 
 
+HYBRID = {"dp": 16, "zero": 3, "hybrid_sharding": True}
+
+
+def test_torchtitan_replicates_over_nodes_and_shards_inside_them(tmp_path):
+    layout = HYBRID | {"tp": 2, "cp": 2, "dp": 8}
+    parallelism = titan_constants(tmp_path, layout)["PARALLELISM"]
+    assert parallelism["data_parallel_replicate_degree"] == 4
+    assert parallelism["data_parallel_shard_degree"] == 2
+
+
+@pytest.mark.parametrize(("dp", "strategy"), [(16, "HYBRID_SHARD"), (8, "FULL_SHARD")])
+def test_fsdp_is_hybrid_beyond_one_node(dp, strategy):
+    env = dict(run_of(training(HYBRID | {"dp": dp}, OWN, framework="fsdp")).program.env)
+    assert (env["RANKPLAN_SHARDING_STRATEGY"], env["RANKPLAN_SHARD_SIZE"]) == (strategy, "8")
+
+
 @pytest.mark.parametrize(
     ("job", "place"),
     [
@@ -113,9 +129,7 @@ def test_fsdp_reads_the_plan_from_its_environment(zero, strategy, reshard):
             "launch.command",
         ),
         (training({}, TITAN, framework="torchtitan", precision="fp16"), "train.precision"),
-        (training({}, TITAN, framework="torchtitan", precision="fp8"), "train.precision"),
         (training({}, OWN, framework="deepspeed", precision="fp8"), "train.precision"),
-        (training({"tp": 2, "cp": 2}, framework="deepspeed"), "layout.cp"),
         (training({}, framework="fsdp") | {"launch": {"launcher": "slurm"}}, "launch.command"),
     ],
 )

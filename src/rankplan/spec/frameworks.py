@@ -3,8 +3,9 @@
 from typing import Literal, TypeVar
 
 from rankplan.spec.job import EngineName, FrameworkName, Serving, Training
-from rankplan.spec.layout import AXES, Axis, RankOrder
+from rankplan.spec.layout import AXES, RECOMPUTES, Axis, RankOrder, Recompute
 from rankplan.spec.placement import Ints
+from rankplan.spec.precision import Precision
 from rankplan.spec.value import Value
 
 PP_OUTERMOST: RankOrder = ("tp", "cp", "dp", "pp")
@@ -19,21 +20,66 @@ class Framework(Value, frozen=True, kw_only=True):
     axes: tuple[Axis, ...] = AXES
     zero_stages: tuple[int, ...] = (0, 1, 2, 3)
     zero_stages_with_pp: tuple[int, ...] = (0, 1)
+    hybrid_sharding: bool = False
+    shards_span_cp: bool = False  # a shard group is made of whole CP groups
+    recomputes: tuple[Recompute, ...] = RECOMPUTES
+    precisions: tuple[Precision, ...] = ("bf16", "fp16", "fp32", "fp8")
+    fp8_generation: str | None = None  # the only GPUs that its fp8 runs on
     interleaves: bool = False
+    uneven_rounds: bool = False  # an interleaved round may have more than PP micro-batches
+    needs_full_warmup: bool = False  # 1F1B refuses fewer than PP - 1 micro-batches
+    pipelines_tied_embeddings: bool = True
+    tp_beyond_kv_heads: bool = False  # several TP ranks may share a KV head
+    cp_splits_kv_heads: bool = False
+    cp_stands_alone: bool = False  # without TP or PP
     sequence_parallel: bool = True  # whether it has it
+    sequence_parallel_by_default: bool = False  # and only the user can turn it off
     context_exchange: Literal["ring", "all_to_all"] = "ring"
     gradient_bytes: int = 4
     vocab_multiple: int = 1  # each TP rank's share of the vocabulary is padded to this
 
 
+# docs/frameworks.md names the source of each limit.
 FRAMEWORKS: dict[FrameworkName, Framework] = {
-    "megatron": Framework(other_orders=(DP_OUTERMOST,), interleaves=True, vocab_multiple=128),
-    "torchtitan": Framework(zero_stages=(2, 3), zero_stages_with_pp=(2,), interleaves=True),
-    "deepspeed": Framework(
-        sequence_parallel=False, context_exchange="all_to_all", gradient_bytes=2
+    "megatron": Framework(
+        other_orders=(DP_OUTERMOST,),
+        hybrid_sharding=True,
+        interleaves=True,
+        tp_beyond_kv_heads=True,
+        vocab_multiple=128,
     ),
-    "fsdp": Framework(axes=("dp",), zero_stages=(0, 2, 3), sequence_parallel=False),
-    "nanotron": Framework(axes=("tp", "pp", "dp"), zero_stages=(0, 1)),
+    "torchtitan": Framework(
+        zero_stages=(2, 3),
+        zero_stages_with_pp=(2,),
+        hybrid_sharding=True,
+        shards_span_cp=True,
+        precisions=("bf16", "fp32", "fp8"),
+        fp8_generation="blackwell",
+        interleaves=True,
+        uneven_rounds=True,
+        pipelines_tied_embeddings=False,
+        cp_splits_kv_heads=True,
+        sequence_parallel_by_default=True,
+    ),
+    "deepspeed": Framework(
+        precisions=("bf16", "fp16", "fp32"),
+        cp_splits_kv_heads=True,
+        cp_stands_alone=True,
+        sequence_parallel=False,
+        context_exchange="all_to_all",
+        gradient_bytes=2,
+        vocab_multiple=128,
+    ),
+    "fsdp": Framework(
+        axes=("dp",), zero_stages=(0, 2, 3), hybrid_sharding=True, sequence_parallel=False
+    ),
+    "nanotron": Framework(
+        axes=("tp", "pp", "dp"),
+        zero_stages=(0, 1),
+        recomputes=("none", "full"),
+        precisions=("bf16", "fp16", "fp32"),
+        needs_full_warmup=True,
+    ),
 }
 
 ENGINE_ORDERS: dict[EngineName, RankOrder] = {

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from rankplan.errors import InputError
 from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
 from rankplan.launch.frameworks.training import (
     chosen_candidate,
@@ -37,7 +36,7 @@ _MEGATRON_LAYOUT_FLAGS = {
 
 def check(model: Model, training: Training, launch: Launch) -> None:
     require_command(launch)
-    require_precision(training, ("bf16", "fp16", "fp32"), "DeepSpeed")
+    require_precision(training)
     if _runs_megatron(launch):
         refuse_layout_flags(launch.command, _MEGATRON_LAYOUT_FLAGS)
 
@@ -56,8 +55,8 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         layout_flags=tuple(_MEGATRON_LAYOUT_FLAGS) if megatron else (),
         env=settings_environment(chosen, training, launch),
     )
-    # AutoTP knows nothing of pipelines, and refuses a sequence-parallel mesh.
-    auto_tp = chosen.tp > 1 and chosen.pp * chosen.cp == 1 and not megatron
+    # AutoTP knows nothing of pipelines.
+    auto_tp = chosen.tp > 1 and chosen.pp == 1 and not megatron
     text = json.dumps(_config(chosen, training, auto_tp=auto_tp), indent=2) + "\n"
     return training_run(outcome, program, launch, chosen.layout.label, ((_CONFIG.name, text),))
 
@@ -83,12 +82,6 @@ def _config(chosen: TrainingCandidate, training: Training, *, auto_tp: bool) -> 
 
 def _megatron_flags(chosen: TrainingCandidate, training: Training) -> Iterator[Flag]:
     """As Megatron-DeepSpeed's megatron/arguments.py reads them."""
-    if chosen.cp > 1 and chosen.tp * chosen.pp > 1:
-        raise InputError(
-            f"Megatron-DeepSpeed joins CP with neither TP nor PP, as {chosen.layout.label} would",
-            place="layout.cp",
-            remedy="Pin layout.cp to 1, or layout.tp and layout.pp.",
-        )
     yield flag("--tensor-model-parallel-size", chosen.tp)
     yield flag("--ds-sequence-parallel-size", chosen.cp)
     yield flag("--pipeline-model-parallel-size", chosen.pp)

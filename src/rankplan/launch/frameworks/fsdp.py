@@ -4,6 +4,7 @@ from rankplan.launch.frameworks.training import (
     chosen_candidate,
     require_command,
     settings_environment,
+    state_copies,
 )
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Program, TrainingRun
@@ -14,6 +15,7 @@ from rankplan.spec.plan import Outcome
 CHECKED_AGAINST = "PyTorch 2.13"
 
 _SHARDING_STRATEGIES = {0: "NO_SHARD", 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}
+_HYBRID_STRATEGIES = {2: "_HYBRID_SHARD_ZERO2", 3: "HYBRID_SHARD"}
 
 
 def check(model: Model, training: Training, launch: Launch) -> None:
@@ -21,9 +23,11 @@ def check(model: Model, training: Training, launch: Launch) -> None:
 
 
 def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
-    chosen = chosen_candidate(outcome)
+    chosen, copies = chosen_candidate(outcome), state_copies(outcome)
+    strategies = _HYBRID_STRATEGIES if copies > 1 else _SHARDING_STRATEGIES
     sharding = {
-        "RANKPLAN_SHARDING_STRATEGY": _SHARDING_STRATEGIES[chosen.zero],
+        "RANKPLAN_SHARDING_STRATEGY": strategies[chosen.zero],
+        "RANKPLAN_SHARD_SIZE": str(chosen.dp // copies if chosen.zero else 1),
         "RANKPLAN_RESHARD_AFTER_FORWARD": str(int(chosen.zero == 3)),
     }
     program = Program(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
-from rankplan.launch.frameworks.training import chunk_layers, require_command, require_precision
+from rankplan.launch.frameworks.training import chunk_layers, require_command, state_copies
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, Program, TrainingRun
 from rankplan.spec.frameworks import DP_OUTERMOST
@@ -43,6 +43,7 @@ _LAYOUT_FLAGS = {
     "--use-megatron-fsdp": "zero",
     "--use-torch-fsdp2": "zero",
     "--data-parallel-sharding-strategy": "zero",
+    "--num-distributed-optimizer-instances": "hybrid_sharding",
     "--recompute-granularity": "recompute",
     "--recompute-activations": "recompute",
     "--sequence-parallel": "sequence_parallel",
@@ -51,7 +52,6 @@ _LAYOUT_FLAGS = {
 
 def check(model: Model, training: Training, launch: Launch) -> None:
     require_command(launch)
-    require_precision(training, _PRECISIONS, "Megatron")
     refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
 
 
@@ -62,7 +62,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
     flags = (
         *_degrees(chosen),
         *([flag("--use-tp-pp-dp-mapping")] if training.rank_order == DP_OUTERMOST else []),
-        *_memory(chosen),
+        *_memory(chosen, state_copies(outcome)),
         *_overlap(chosen, training),
         flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),
         flag("--seq-length", training.sequence_length),
@@ -70,6 +70,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         *_PRECISIONS[training.precision],
         *([] if training.flash_attention else [flag("--attention-backend", "unfused")]),
         *_sizes(model.shape),
+        *_window(model.shape, chosen),
         *_architecture(model.shape),
     )
     # Megatron asserts one connection for TP or CP before Blackwell, and more than one for FSDP.
@@ -107,9 +108,11 @@ def _degrees(chosen: TrainingCandidate) -> Iterator[Flag]:
     yield flag("--micro-batch-size", chosen.micro_batch)
 
 
-def _memory(chosen: TrainingCandidate) -> Iterator[Flag]:
+def _memory(chosen: TrainingCandidate, copies: int) -> Iterator[Flag]:
     if chosen.zero:
         yield flag("--use-distributed-optimizer")
+    if copies > 1:
+        yield flag("--num-distributed-optimizer-instances", copies)
     if chosen.zero in _FSDP_STRATEGIES:
         yield flag("--use-megatron-fsdp")
         yield flag("--data-parallel-sharding-strategy", _FSDP_STRATEGIES[chosen.zero])
@@ -147,8 +150,13 @@ def _sizes(shape: Shape) -> Iterator[Flag]:
     yield flag("--vocab-size", shape.vocab_size)
     if not shape.tied_embeddings:
         yield flag("--untie-embeddings-and-output-weights")
+
+
+def _window(shape: Shape, chosen: TrainingCandidate) -> Iterator[Flag]:
     if shape.sliding_window and shape.sliding_layers == shape.layers:
         yield flag("--window-size", f"{shape.sliding_window - 1},0")  # tokens before, and after
+        if chosen.cp > 1:  # Transformer Engine's ring has no window
+            yield flag("--cp-comm-type", "all_gather")
 
 
 def _architecture(shape: Shape) -> Iterator[Flag]:

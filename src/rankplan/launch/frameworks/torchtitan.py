@@ -11,6 +11,7 @@ from rankplan.launch.frameworks.training import (
     micro_batches,
     require_command,
     require_precision,
+    state_copies,
 )
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import InFolder, Program, TrainingRun, Variable, Word
@@ -31,18 +32,13 @@ _RECIPE = {
 
 def check(model: Model, training: Training, launch: Launch) -> None:
     require_command(launch)
-    require_precision(training, ("bf16", "fp8", "fp32"), "torchtitan")
+    require_precision(training)
     _arguments(launch)
 
 
 def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
     chosen, arguments = chosen_candidate(outcome), _arguments(launch)
-    if training.precision == "fp8" and outcome.job.hardware.gpu.generation != "blackwell":
-        raise InputError(
-            f"{CHECKED_AGAINST} has fp8 only as MXFP8, which needs a Blackwell GPU",
-            place="train.precision",
-            remedy="Use bf16, or Megatron, or remove the launch section.",
-        )
+    parallelism = _parallelism(chosen, training, state_copies(outcome))
     words: list[Word] = [_SCRIPT, *arguments]
     for name, variable in _RECIPE.items():
         if name not in map(flag_name, arguments):
@@ -59,7 +55,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         checked_against=CHECKED_AGAINST,
         chosen=chosen,
         training=training,
-        parallelism=pformat(_parallelism(chosen, training), sort_dicts=False, compact=True),
+        parallelism=pformat(parallelism, sort_dicts=False, compact=True),
     )
     return training_run(outcome, program, launch, chosen.layout.label, ((_SCRIPT.name, script),))
 
@@ -85,7 +81,7 @@ def _arguments(launch: Launch) -> tuple[str, ...]:
     return command[2:]
 
 
-def _parallelism(chosen: TrainingCandidate, training: Training) -> dict[str, object]:
+def _parallelism(chosen: TrainingCandidate, training: Training, copies: int) -> dict[str, object]:
     """Fields of torchtitan's ParallelismConfig."""
     count = micro_batches(chosen, training)
     # PyTorch's 1F1B refuses fewer micro-batches than stages, where it is GPipe in any case.
@@ -93,8 +89,8 @@ def _parallelism(chosen: TrainingCandidate, training: Training) -> dict[str, obj
     return {
         "tensor_parallel_degree": chosen.tp,
         "context_parallel_degree": chosen.cp,
-        "data_parallel_shard_degree": chosen.dp,
-        "data_parallel_replicate_degree": 1,
+        "data_parallel_shard_degree": chosen.dp // copies,
+        "data_parallel_replicate_degree": copies,
         "fsdp_reshard_after_forward": "always" if chosen.zero == 3 else "never",
         "pipeline_parallel_degree": chosen.pp,
         "pipeline_parallel_schedule": "Interleaved1F1B" if chosen.virtual_stages > 1 else plain,

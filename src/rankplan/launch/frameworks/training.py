@@ -1,12 +1,12 @@
 """What the training frameworks share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from rankplan.errors import InputError
 from rankplan.launch.program import Environment
+from rankplan.spec.frameworks import FRAMEWORKS
 from rankplan.spec.job import Launch, Training
 from rankplan.spec.plan import Outcome, TrainingCandidate
-from rankplan.spec.precision import Precision
 
 
 def chosen_candidate(outcome: Outcome) -> TrainingCandidate:
@@ -24,18 +24,25 @@ def require_command(launch: Launch) -> None:
         )
 
 
-def require_precision(training: Training, known: Collection[Precision], framework: str) -> None:
+def require_precision(training: Training) -> None:
+    known = FRAMEWORKS[training.framework].precisions
     if training.precision not in known:
         raise InputError(
-            f"{framework} has no setting for training in {training.precision}",
+            f"{training.framework} has no setting for training in {training.precision}",
             place="train.precision",
-            remedy=f"Use one of {', '.join(known)}, or remove the launch section.",
+            remedy=f"Use one of {', '.join(known)}.",
         )
 
 
 def micro_batches(chosen: TrainingCandidate, training: Training) -> int:
     """In one step of one DP rank."""
     return training.global_batch // (chosen.dp * chosen.micro_batch)
+
+
+def state_copies(outcome: Outcome) -> int:
+    """How many groups of ranks each share out a whole copy of the sharded state."""
+    layout = chosen_candidate(outcome).layout
+    return layout.dp * layout.cp // layout.shard_ranks(outcome.job.hardware.gpus_per_node)
 
 
 def chunk_layers(stage_layers: Sequence[int], virtual_stages: int) -> list[int]:

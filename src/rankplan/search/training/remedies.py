@@ -11,8 +11,12 @@ from rankplan.cost.training.memory import gpu_gib_needed
 from rankplan.search import remedies
 from rankplan.search.common import Site, gpu_budget, site_of
 from rankplan.search.remedies import Change, with_workload
+from rankplan.search.training.measured import field_of
+from rankplan.search.training.ranking import ranked
+from rankplan.search.training.rules import precision_fault
 from rankplan.search.training.screen import Screened, screen
-from rankplan.search.training.timing import time_degree_sets, timer_of
+from rankplan.search.training.space import degree_sets
+from rankplan.search.training.timing import timer_of
 from rankplan.spec.job import Job, Training
 from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Remedy
@@ -30,9 +34,10 @@ def _shorter_sequences(job: Job, training: Training) -> Iterator[Change]:
         length //= 2
 
 
-def _even_batches(job: Job, training: Training, screened: Screened) -> Iterator[Change]:
+def _even_batches(job: Job, training: Training) -> Iterator[Change]:
     """The nearest global batches that the searched DP degrees divide."""
-    units = {each.dp * (job.pins.micro_batch or 1) for each in screened.space.degrees}
+    degrees = degree_sets(job, case_of(job, training))
+    units = {each.dp * (job.pins.micro_batch or 1) for each in degrees}
     batches = {max(round(training.global_batch / unit), 1) * unit for unit in units}
     for batch in sorted(
         batches - {training.global_batch}, key=lambda b: abs(b - training.global_batch)
@@ -66,10 +71,8 @@ def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> t
         case, changed_site, screened = rescreen(changed)
         if not screened.passes.any():
             return None
-        placed = [
-            t for t in time_degree_sets(timer_of(changed, case, changed_site, screened)) if t.placed
-        ]
-        return screened.space.layouts.at(min(placed, key=lambda each: each.step_s).row)
+        entries, _ = ranked(field_of(timer_of(changed, case, changed_site, screened)).entries)
+        return entries[0].layout
 
     ladders: list[remedies.Ladder] = [remedies.without_pins(job)]
     if (only_too_large := found.starts & ~found.tp_strays).any():
@@ -80,8 +83,11 @@ def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> t
         ladders.append(_shorter_sequences(job, training))
         if job.pins.dp is None:
             ladders.append(itertools.chain(remedies.more_gpus(job, passes), _doubled_gpus(job)))
-    if not found.starts.all():
-        ladders.append(_even_batches(job, training, found))
+    if precision_fault(case_of(job, training)):
+        changed = with_workload(job, precision="bf16")
+        ladders.append([Change("workload", {"train.precision": "bf16"}, "Train in bf16", changed)])
+    elif "will_not_start" in found.rejected:
+        ladders.append(_even_batches(job, training))
     if found.tp_strays.any():
         advice = "Let TP leave its NVLink domain with the fastest policy"
         changed = replace(job, policy="fastest")

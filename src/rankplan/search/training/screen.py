@@ -9,7 +9,7 @@ from rankplan.cost.training.memory import memory_gib, usable_gib
 from rankplan.place.seating import tp_stays_on_nvlink
 from rankplan.search.common import Site
 from rankplan.search.training.rules import Rule, start_faults, start_rules
-from rankplan.search.training.space import Space, space_of
+from rankplan.search.training.space import Space, busy_enough, space_of
 from rankplan.spec.job import Job
 from rankplan.spec.layout import Layout
 from rankplan.spec.placement import Bools, Floats, Ints
@@ -18,15 +18,20 @@ from rankplan.spec.value import Value
 
 
 class Screened(Value, frozen=True, kw_only=True, eq=False):
-    """One entry a row of `space`."""
+    """One entry a row of `space`. If any layout starts, those that do not are only counted."""
 
     space: Space
+    left_out: int
     rules: list[Rule]
     memory_parts_gib: dict[str, Floats]
     memory_gib: Floats
     usable_gib: float
     starts: Bools
     tp_strays: Bools
+
+    @property
+    def searched(self) -> int:
+        return len(self.space.layouts) + self.left_out
 
     @property
     def fits(self) -> Bools:
@@ -40,16 +45,26 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
     def rejected(self) -> dict[str, int]:
         """Each layout counts once, for the first of these that stops it."""
         counts = {
-            "will_not_start": ~self.starts,
-            "tp_crosses_nodes": self.starts & self.tp_strays,
-            "does_not_fit": self.starts & ~self.tp_strays & ~self.fits,
+            "will_not_start": self.left_out + np.sum(~self.starts),
+            "tp_crosses_nodes": np.sum(self.starts & self.tp_strays),
+            "does_not_fit": np.sum(self.starts & ~self.tp_strays & ~self.fits),
         }
-        return {code: int(mask.sum()) for code, mask in counts.items() if mask.any()}
+        return {code: int(count) for code, count in counts.items() if count}
+
+
+def _offered(case: Case, space: Space) -> tuple[Space, int, list[Rule]]:
+    """The rows that start and a count of the rest, or else all rows and the rules they break."""
+    starts = ~np.any([rule.broken for rule in start_rules(case, space.layouts)], axis=0)
+    busy = busy_enough(space.layouts, starts)
+    if starts.any():
+        return space.take(busy & starts), int(np.sum(busy & ~starts)), []
+    space = space.take(busy)
+    return space, 0, start_rules(case, space.layouts)
 
 
 def screen(job: Job, case: Case, site: Site) -> Screened:
-    space = space_of(job, case)
-    rules, parts = start_rules(case, space.layouts), memory_gib(case, space.layouts)
+    space, left_out, rules = _offered(case, space_of(job, case))
+    parts = memory_gib(case, space.layouts)
 
     @functools.cache
     def strays(tp: int, gpus: int) -> bool:
@@ -60,11 +75,12 @@ def screen(job: Job, case: Case, site: Site) -> Screened:
 
     return Screened(
         space=space,
+        left_out=left_out,
         rules=rules,
         memory_parts_gib=parts,
         memory_gib=np.sum(list(parts.values()), axis=0),
         usable_gib=usable_gib(case),
-        starts=~np.any([rule.broken for rule in rules], axis=0),
+        starts=np.full(len(space.layouts), not rules),
         tp_strays=np.array([strays(each.tp, each.gpus) for each in space.degrees])[
             space.degrees_of_row
         ],
@@ -78,12 +94,11 @@ def first_of_each(groups: Ints, *keys: Floats | Ints | Bools) -> Ints:
 
 
 def contenders(screened: Screened) -> Ints:
-    """The rows worth timing: all that start and fit, or else a degree set's smallest."""
-    degrees = screened.space.degrees_of_row
-    offered = screened.starts if screened.starts.any() else np.ones(len(degrees), dtype=bool)
-    wanted = offered & screened.fits
-    smallest = first_of_each(degrees, ~offered, screened.memory_gib)
-    wanted[smallest[offered[smallest]]] = True
+    """The rows worth timing: all that fit, or else a degree set's smallest."""
+    degrees, wanted = screened.space.degrees_of_row, screened.fits
+    unfit = np.flatnonzero(np.bincount(degrees, wanted)[degrees] == 0)
+    if len(unfit):
+        wanted[unfit[first_of_each(degrees[unfit], screened.memory_gib[unfit])]] = True
     return np.flatnonzero(wanted)
 
 

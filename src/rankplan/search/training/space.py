@@ -1,15 +1,17 @@
 """Every layout that the search looks at."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankplan.cost.training.case import Case, Layouts
 from rankplan.search.common import divisors, gpu_budget, options
 from rankplan.spec.job import Job
 from rankplan.spec.layout import RECOMPUTES, Axis, Layout, Pins
-from rankplan.spec.placement import Ints
+from rankplan.spec.placement import Bools, Ints
 from rankplan.spec.value import Value
 
 MOST_TP = 64
@@ -25,6 +27,11 @@ class Space(Value, frozen=True, eq=False):
     degrees: list[Layout]
     degrees_of_row: Ints  # ascending
     layouts: Layouts
+
+    def take(self, rows: Bools) -> "Space":
+        """Those rows, and the degree sets that still have one."""
+        kept, degrees_of_row = np.unique(self.degrees_of_row[rows], return_inverse=True)
+        return Space([self.degrees[at] for at in kept], degrees_of_row, self.layouts.take(rows))
 
 
 def _replica_shapes(job: Job, case: Case) -> Iterator[tuple[int, int, int]]:
@@ -48,7 +55,8 @@ def _replica_shapes(job: Job, case: Case) -> Iterator[tuple[int, int, int]]:
 def degree_sets(job: Job, case: Case) -> list[Layout]:
     """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
     budget, exact, spare = gpu_budget(job), [], []
-    batch_splits = divisors(case.training.global_batch)
+    micro_batches, rest = divmod(case.training.global_batch, job.pins.micro_batch or 1)
+    batch_splits = divisors(case.training.global_batch if rest else micro_batches)
     for tp, cp, pp in _replica_shapes(job, case):
         most = budget // (tp * cp * pp)
         if 0 < (job.pins.dp or 1) <= most:
@@ -56,8 +64,14 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
             spare.append(Layout(tp=tp, cp=cp, pp=pp, dp=dp))
             if tp * cp * pp * (job.pins.dp or most) == case.training.gpus:
                 exact.append(Layout(tp=tp, cp=cp, pp=pp, dp=job.pins.dp or most))
-    enough = (1 - MOST_IDLE_SHARE) * max(layout.gpus for layout in spare)
-    return exact or [layout for layout in spare if layout.gpus > enough]
+    return exact or spare
+
+
+def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
+    """The layouts that use most of the GPUs that any that starts can use."""
+    gpus = layouts.tp * layouts.cp * layouts.pp * layouts.dp
+    most: int = np.max(gpus[starts] if starts.any() else gpus)
+    return gpus > (1 - MOST_IDLE_SHARE) * most
 
 
 def _virtual_stages(case: Case, pp: int) -> list[int]:
@@ -65,44 +79,61 @@ def _virtual_stages(case: Case, pp: int) -> list[int]:
     if pp == 1 or not case.framework.interleaves:
         return [1]
     layers = case.shape.layers
-    counts = range(2, min(MOST_VIRTUAL_STAGES, layers // pp) + 1)
-    return [1, *(v for v in counts if layers % (pp * v) == 0)]
+    counts = range(2, MOST_VIRTUAL_STAGES + 1)
+    return [1, *(v for v in counts if layers % (pp * v) == 0 or (layers + 2) % (pp * v) == 0)]
 
 
-def _schedules(case: Case, pins: Pins, layout: Layout) -> Iterator[tuple[int, int]]:
-    replica_batch = max(case.training.global_batch // layout.dp, 1)
-    return itertools.product(
-        options(pins.virtual_stages, _virtual_stages(case, layout.pp)),
-        options(pins.micro_batch, divisors(replica_batch, MOST_MICRO_BATCH)),
+def _schedules(case: Case, pins: Pins, degrees: list[Layout]) -> Ints:
+    """Rows of a degree set's index, virtual stages and micro-batch."""
+
+    @functools.cache
+    def of(pp: int, dp: int) -> list[tuple[int, int]]:
+        replica_batch = max(case.training.global_batch // dp, 1)
+        chunks = options(pins.virtual_stages, _virtual_stages(case, pp))
+        sizes = options(pins.micro_batch, divisors(replica_batch, MOST_MICRO_BATCH))
+        return list(itertools.product(chunks, sizes))
+
+    return np.array([(at, *row) for at, each in enumerate(degrees) for row in of(each.pp, each.dp)])
+
+
+def _savings(case: Case, pins: Pins) -> Ints:
+    """Rows of a ZeRO stage, hybrid sharding and recompute."""
+    framework = case.framework
+    # Whoever pins a ZeRO stage and no more means the plain one.
+    both = framework.hybrid_sharding and pins.zero is None
+    recomputes = (pins.recompute,) if pins.recompute else framework.recomputes
+    rows = itertools.product(
+        options(pins.zero, framework.zero_stages),
+        options(pins.hybrid_sharding, (False, True) if both else (False,)),
+        map(RECOMPUTES.index, recomputes),
     )
+    return np.array(list(rows))
+
+
+def _sequence_parallel(case: Case, pins: Pins, tp: Ints, cp: Ints) -> Bools:
+    """It saves memory and sends no more, so it is on wherever it can be."""
+    if pins.sequence_parallel is not None:
+        return np.full(len(tp), pins.sequence_parallel)
+    framework, can_split = case.framework, case.training.sequence_length % (tp * cp) == 0
+    wanted: Bools = can_split | framework.sequence_parallel_by_default
+    return (tp > 1) & wanted & framework.sequence_parallel
+
+
+def _hybrid_differs(case: Case, layouts: Layouts) -> Bools:
+    """From plain sharding and from ZeRO 0, with every shard group inside a node."""
+    shards = case.shard_ranks(layouts)
+    least = 2 if 0 in case.framework.zero_stages else 1
+    between = (shards >= least) & (shards < layouts.dp * layouts.cp)
+    return np.asarray(between & (layouts.zero > 0) & (case.gpus_per_node % layouts.tp == 0))
 
 
 def space_of(job: Job, case: Case) -> Space:
     pins, degrees = job.pins, degree_sets(job, case)
-    outer = np.array(
-        [
-            (index, layout.tp, layout.cp, layout.pp, layout.dp, *schedule)
-            for index, layout in enumerate(degrees)
-            for schedule in _schedules(case, pins, layout)
-        ]
-    )
-    recompute_pin = RECOMPUTES.index(pins.recompute) if pins.recompute else None
-    inner = np.array(
-        [
-            (zero, recompute)
-            for zero in options(pins.zero, case.framework.zero_stages)
-            for recompute in options(recompute_pin, range(len(RECOMPUTES)))
-        ]
-    )
-    index, tp, cp, pp, dp, virtual_stages, micro_batch = np.repeat(
-        outer, len(inner), axis=0
-    ).T.copy()
-    zero, recompute = np.tile(inner, (len(outer), 1)).T.copy()
-    # Sequence parallelism saves memory and sends no more, so it is on wherever it can be.
-    can_split = (tp > 1) & (case.training.sequence_length % (tp * cp) == 0)
-    sequence_parallel = can_split & case.framework.sequence_parallel
-    if pins.sequence_parallel is not None:
-        sequence_parallel = np.full(len(tp), pins.sequence_parallel)
+    outer, inner = _schedules(case, pins, degrees), _savings(case, pins)
+    index, virtual_stages, micro_batch = np.repeat(outer.T, len(inner), axis=1)
+    zero, hybrid, recompute = np.tile(inner.T, len(outer))
+    table = np.array([(each.tp, each.cp, each.pp, each.dp) for each in degrees])
+    tp, cp, pp, dp = (column[index] for column in table.T)
     layouts = Layouts(
         tp=tp,
         cp=cp,
@@ -112,7 +143,11 @@ def space_of(job: Job, case: Case) -> Space:
         micro_batch=micro_batch,
         zero=zero,
         recompute=recompute,
-        sequence_parallel=sequence_parallel,
-        hybrid_sharding=np.zeros(len(tp), dtype=bool),
+        sequence_parallel=_sequence_parallel(case, pins, tp, cp),
+        hybrid_sharding=hybrid.astype(bool),
     )
-    return Space(degrees, index, layouts)
+    space = Space(degrees, index, layouts)
+    if pins.hybrid_sharding or not hybrid.any():
+        return space
+    distinct = ~layouts.hybrid_sharding | _hybrid_differs(case, layouts)
+    return replace(space, degrees_of_row=index[distinct], layouts=layouts.take(distinct))

@@ -1,0 +1,99 @@
+"""The training search against llm-analysis: python benchmarks/search.py PYTHON
+
+PYTHON is the interpreter of an environment that has llm-analysis 0.2.2, whose pins clash with ours.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from timing import RANKPLAN, best_s, running
+
+from rankplan.cost.training.case import case_of
+from rankplan.readers.job import read_job
+from rankplan.search.common import site_of
+from rankplan.search.training.screen import screen
+from rankplan.search.training.timing import timer_of
+
+JOB = {
+    "model": "gpt3-175b",
+    "cluster": {"nodes": 512, "gpu": "h100-sxm"},
+    "train": {"framework": "megatron", "gpus": 4096, "sequence_length": 2048, "global_batch": 2048},
+}
+REPEATS = 9
+
+
+def cpu_s():
+    """Of this process and of the commands that it has waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def spent_s(action):
+    """By the clock, and on the CPU."""
+    start, start_cpu = time.perf_counter(), cpu_s()
+    action()
+    return time.perf_counter() - start, cpu_s() - start_cpu
+
+
+def search(job, site):
+    """From the job to each degree set's best settings. Gives the layouts that were timed."""
+    case = case_of(job, job.workload)
+    timer = timer_of(job, case, site, screen(job, case, site))
+    timer.ideal()
+    return timer.screened.space.layouts.take(timer.rows)
+
+
+def compare_rates(python):
+    job = read_job(JOB)
+    site = site_of(job.hardware)
+    timed = search(job, site)
+    plain = np.flatnonzero((timed.cp == 1) & (timed.virtual_stages == 1) & ~timed.hybrid_sharding)
+    layouts = [msgspec.to_builtins(timed.at(row)) for row in plain]
+    command = [python, Path(__file__).with_name("llm_analysis_loop.py")]
+    ours, theirs = [], []
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+        print(json.dumps([JOB["train"], layouts]), file=peer.stdin)
+        for _ in range(REPEATS):
+            print(file=peer.stdin, flush=True)
+            theirs.append(json.loads(peer.stdout.readline()))
+            ours.append((len(timed), *spent_s(lambda: search(job, site))))
+    print("| search | layouts | a second | a CPU second |\n|---|---|---|---|")
+    rates = []
+    for name, runs in (("llm-analysis", theirs), ("rankplan", ours)):
+        count, *least_s = np.min(runs, axis=0)
+        rates.append(count / np.array(least_s))
+        print(f"| {name} | {count:,.0f} | {rates[-1][0]:,.0f} | {rates[-1][1]:,.0f} |")
+    print("| ratio | | {:.1f} | {:.1f} |".format(*(rates[1] / rates[0])))
+
+
+def compare_commands():
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "job.json")
+        path.write_text(json.dumps(JOB))
+        actions = (
+            running(sys.executable, "-c", "import numpy"),
+            running(*RANKPLAN, "plan", path, "--out", Path(scratch, "plan")),
+        )
+        best_s(*actions, repeats=1)  # compiles the bytecode and fills the file cache
+        bare, whole = np.min([[spent_s(each) for each in actions] for _ in range(REPEATS)], axis=0)
+    print("\n| command | s | CPU s |\n|---|---|---|")
+    print('| `python -c "import numpy"` | {:.3f} | {:.3f} |'.format(*bare))
+    print("| `rankplan plan` | {:.3f} | {:.3f} |".format(*whole))
+    print("| ratio | {:.1f} | {:.1f} |".format(*(whole / bare)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python")
+    compare_rates(parser.parse_args().python)
+    compare_commands()
