@@ -28,7 +28,11 @@ def _saved_token_bytes(case: Case) -> tuple[int, int]:
     mlp_copies = habits_of(case).gated_mlp_copies if shape.gated_mlp else 2
     # Each norm's input and output, and a one-byte mask for each dropout.
     outside = shape.hidden_size * (4 * case.value_bytes + 2 * _has_dropout(case))
-    inside = case.value_bytes * (2 * shape.query_size + 2 * kv_size + mlp_copies * shape.ffn_size)
+    attention = 2 * shape.query_size + 2 * kv_size
+    if habits_of(case).copies_attention:
+        # Without GQA, Q is a view that also keeps the first K and V alive.
+        attention += shape.query_size + 2 * kv_size * (shape.kv_heads == shape.heads)
+    inside = case.value_bytes * (attention + mlp_copies * shape.ffn_size)
     if keeps_fp8_copies(case):
         # Each multiply saves its input in one byte. Attention still saves its own output.
         return outside - 2 * shape.hidden_size, inside - shape.ffn_size + shape.query_size

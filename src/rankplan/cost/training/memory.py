@@ -86,7 +86,8 @@ def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> P
         kept_shard = kept_shard * (case.value_bytes == FP32_BYTES)
     weights = case.value_bytes * np.where(sizes.weight_share < 1, kept_shard + gathered, parameters)
     if keeps_fp8_copies(case):
-        weights = weights + 2 * in_layers * sizes.weight_share  # each matrix, and its transpose
+        # Each matrix and its transpose. A sharded optimizer gathers them in place of 16-bit ones.
+        weights = weights + 2 * in_layers * (layouts.zero == 0)
     # Adam's two moments, and a master copy unless the weights are fp32 already.
     states = 2 if case.value_bytes == FP32_BYTES else 3
     return {
@@ -111,6 +112,8 @@ def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> list[
     one_batch = stage.layers * layer.kept_bytes + outputs
     saved = one_batch * _in_flight(layouts, sizes, stage)
     gradients = parameters * sizes.gradient_share * sizes.gradient_bytes
+    if habits.torch_ddp:
+        gradients = gradients + parameters * value_bytes * (layouts.dp > 1)
     # FSDP frees gradients after each step, so a lone micro-batch's forward pass meets none.
     early = gradients * (sizes.micro_batches > 1) if habits.torch_fsdp else gradients
     # A whole layer's gradient, and the copy of the one before that is being reduced.

@@ -34,6 +34,8 @@ class Habits(Value, frozen=True, kw_only=True):
     dropout: bool = False  # in models of GPT-2's kind, which have no gate
     transformer_engine: bool = False
     torch_fsdp: bool = False
+    torch_ddp: bool = False
+    copies_attention: bool = False
     frees_stage_output: bool = False
     accumulates_after_backward: bool = False
 
