@@ -155,7 +155,7 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
     policy = job.placement.policy if job.placement else None
     if policy is None:
         taken += (Default("placement.policy", "boundaries", "each axis keeps to its own links"),)
-    return Job(
+    resolved = Job(
         model=model,
         hardware=hardware,
         workload=workload,
@@ -168,6 +168,11 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
         + context_warnings(workload, model)
         + command_warnings(launch),
     )
+    if job.train and job.train.measured_runs and isinstance(workload, Training):
+        from rankplan.readers.job_runs import with_runs
+
+        return with_runs(resolved, workload, job.train.measured_runs)
+    return resolved
 
 
 def _in_section(error: InputError, section: str) -> InputError:

@@ -13,11 +13,15 @@ from rankplan.spec.precision import Precision
 
 MAX_TOKENS = 10**8
 MAX_LENGTHS = 1000
+MAX_RUNS = 64
 
 Count = Annotated[int, Meta(ge=1, le=10**8)]
 SmallCount = Annotated[int, Meta(ge=1, le=10**5)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Milliseconds = Annotated[float, Meta(gt=0, le=10**9)]
+Seconds = Annotated[float, Meta(ge=1e-6, le=10**6)]
+Budget = Annotated[int, Meta(ge=1, le=10**16)]
+PeakGib = Annotated[float, Meta(ge=0.001, le=10**6)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Shares = Annotated[dict[str, Share], Meta(min_length=1, max_length=MAX_LENGTHS)]
 Gib = Annotated[float, Meta(ge=0, le=10**6)]
@@ -70,22 +74,6 @@ class ServeSection(Section, frozen=True, kw_only=True):
     objective: ObjectiveSection | None = None
 
 
-class TrainSection(Section, frozen=True, kw_only=True):
-    """A training workload."""
-
-    framework: Annotated[FrameworkName | None, _about("Default megatron")] = None
-    gpus: Annotated[Count | None, _about("GPUs to use; default all that are available")] = None
-    sequence_length: Annotated[Tokens | None, _about("Default 4096, within the context")] = None
-    global_batch: Annotated[Count | None, _about("In sequences; default about 4M tokens")] = None
-    precision: Annotated[TrainingPrecision | None, _about("Of the compute; default bf16")] = None
-    flash_attention: Annotated[bool | None, _about("Default true")] = None
-    overlap: Annotated[bool | None, _about("Communication behind compute; default true")] = None
-    rank_order: Annotated[
-        Literal["tp-cp-dp-pp", "tp-cp-pp-dp"] | None,
-        _about("Fastest axis first; default tp-cp-dp-pp, and only Megatron has the other"),
-    ] = None
-
-
 class LayoutSection(Section, frozen=True, kw_only=True):
     """Pins. What is left out is searched."""
 
@@ -100,6 +88,36 @@ class LayoutSection(Section, frozen=True, kw_only=True):
     recompute: Annotated[Recompute | None, _about("Training: activation recomputation")] = None
     sequence_parallel: Annotated[bool | None, _about("Training: TP splits the norms too")] = None
     hybrid_sharding: Annotated[bool | None, _about("Training: ZeRO shards inside a node")] = None
+
+
+class RunSection(Section, frozen=True, kw_only=True):
+    """A run of this model, framework and sequence length on this kind of hardware."""
+
+    layout: Annotated[LayoutSection, Meta(description="As it ran", examples=["{tp: 2, dp: 4}"])]
+    step_time_s: Annotated[Seconds, _about("Of one optimizer step, once warmed up")]
+    global_batch: Annotated[Count | None, _about("In sequences; default the job's")] = None
+    memory_gib: Annotated[PeakGib | None, _about("Peak allocated on the worst rank")] = None
+
+
+class TrainSection(Section, frozen=True, kw_only=True):
+    """A training workload."""
+
+    framework: Annotated[FrameworkName | None, _about("Default megatron")] = None
+    gpus: Annotated[Count | None, _about("GPUs to use; default all that are available")] = None
+    sequence_length: Annotated[Tokens | None, _about("Default 4096, within the context")] = None
+    global_batch: Annotated[Count | None, _about("In sequences; default about 4M tokens")] = None
+    precision: Annotated[TrainingPrecision | None, _about("Of the compute; default bf16")] = None
+    flash_attention: Annotated[bool | None, _about("Default true")] = None
+    overlap: Annotated[bool | None, _about("Communication behind compute; default true")] = None
+    rank_order: Annotated[
+        Literal["tp-cp-dp-pp", "tp-cp-pp-dp"] | None,
+        _about("Fastest axis first; default tp-cp-dp-pp, and only Megatron has the other"),
+    ] = None
+    token_budget: Annotated[Budget | None, _about("Tokens to train on, such as 15e12")] = None
+    measured_runs: Annotated[
+        Annotated[list[RunSection], Meta(max_length=MAX_RUNS)] | None,
+        _about("Each replaces the prediction for its layout, and calibrates the rest"),
+    ] = None
 
 
 class PlacementSection(Section, frozen=True, kw_only=True):

@@ -111,6 +111,7 @@ def resolve_training(
         ),
         overlap=defaults.fill("overlap", section.overlap, True, "traffic runs behind compute"),
         rank_order=_rank_order(section.rank_order, framework, pins),
+        token_budget=section.token_budget,
     )
     return training, defaults.taken
 

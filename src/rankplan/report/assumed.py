@@ -1,7 +1,7 @@
 """What the figures rest on, and what is still to be measured."""
 
 from rankplan.report.words import figure, listed
-from rankplan.spec.plan import Assumptions, PlanRecord
+from rankplan.spec.plan import Assumptions, PlanRecord, TrainingCandidate
 from rankplan.units import BITS_PER_BYTE
 
 _NOT_STATED = "not stated"
@@ -59,6 +59,14 @@ def _workload(given: Assumptions) -> str:
     )
 
 
+def _unmeasured_figures(record: PlanRecord) -> list[str]:
+    bases = ("estimate", "estimate")
+    if isinstance(chosen := record.chosen, TrainingCandidate):
+        bases = (chosen.step_time_basis, chosen.memory_basis)
+    named = zip(("step time", "peak memory"), bases, strict=True)
+    return [name for name, basis in named if basis != "measured"]
+
+
 def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
     """Each as (what, how or why)."""
     links = record.assumptions.links
@@ -71,6 +79,6 @@ def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
     if record.kind == "serve":
         why = "a load test must replace the floor, and until then no capacity is promised"
         found.append(("latency under load", why))
-    else:
-        found.append(("step time and peak memory", "a short run of the job shows both"))
+    elif left := _unmeasured_figures(record):
+        found.append((" and ".join(left), "give a short run of the job as train.measured_runs"))
     return found

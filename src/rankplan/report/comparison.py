@@ -1,6 +1,6 @@
 """Why the other layouts lost."""
 
-from rankplan.report.decision import settings
+from rankplan.report.decision import between, settings
 from rankplan.report.words import count, figure
 from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
 
@@ -15,13 +15,26 @@ def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
         {
             "Layout": each.layout.label,
             **_columns(each, wide),
-            "Verdict": _verdict(each, chosen, wide),
+            "Verdict": _verdict(each, chosen, wide)
+            + ", time measured" * (_timed(each) and not wide),
         }
         for each in _telling(record, most)
     ]
     header = list(rows[0]) if rows else ["Layout", "Verdict"]
-    figures = [name not in ("Layout", "Settings", "Verdict") for name in header]
+    figures = [name not in ("Layout", "Settings", "Range s", "Verdict") for name in header]
     return [header, *(list(row.values()) for row in rows)], figures
+
+
+def legend(record: PlanRecord) -> str:
+    text = "Figures are estimates, and memory is per GPU."
+    if record.kind == "serve":
+        return text
+    if calibration := record.assumptions.calibration:
+        text = (
+            "Memory is per GPU. Figures are estimates unless marked as measured, with step times "
+            f"scaled by {calibration.factor:.2f} to match {count(calibration.runs, 'run')}."
+        )
+    return f"{text} A range held for four in five published runs."
 
 
 def search_extent(record: PlanRecord) -> str:
@@ -43,7 +56,9 @@ def _telling(record: PlanRecord, most: int) -> list[AnyCandidate]:
         anchor = candidates[first[0] if first else 0].tp if candidates else 1
         rivals = sorted(plain, key=lambda at: _ratio(candidates[at].tp, anchor))
     else:
-        rivals = list(range(min(len(candidates), most - most // 4)))
+        rivals = [at for at, each in enumerate(candidates) if _timed(each)][: most // 2]
+        rivals += [at for at in range(len(candidates)) if at not in rivals]
+        rivals = rivals[: most - most // 4]
     examples: dict[str, int] = {}
     for at, each in enumerate(candidates):
         for reason in each.reasons:
@@ -51,6 +66,10 @@ def _telling(record: PlanRecord, most: int) -> list[AnyCandidate]:
     wanted = dict.fromkeys([*first, *rivals, *examples.values(), *range(len(candidates))])
     shown = sorted(list(wanted)[:most], key=lambda at: (at not in first, at))
     return [candidates[at] for at in shown]
+
+
+def _timed(each: AnyCandidate) -> bool:
+    return isinstance(each, TrainingCandidate) and each.step_time_basis == "measured"
 
 
 def _ratio(one: int, other: int) -> float:
@@ -65,10 +84,14 @@ def _columns(each: AnyCandidate, wide: bool) -> dict[str, str]:
             "Weights GiB" if wide else "GiB": figure(each.weight_gib_per_gpu),
             "Floor ms": figure(each.decode_collective_floor_ms),
         }
+    memory = figure(each.memory_gib_per_gpu) + " measured" * (
+        wide and each.memory_basis == "measured"
+    )
     return {
         **({"Settings": settings(each)} if wide else {}),
-        "Peak GiB" if wide else "GiB": figure(each.memory_gib_per_gpu),
+        "Peak GiB" if wide else "GiB": memory,
         "Step s": figure(each.step_time_s),
+        **({"Range s": between(each.step_time_range_s) or "measured"} if wide else {}),
         "MFU": f"{each.mfu:.1%}",
     }
 
@@ -83,7 +106,11 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
     if isinstance(each, TrainingCandidate) and isinstance(chosen, TrainingCandidate):
         slower = each.step_time_s / chosen.step_time_s - 1
         verdict = f"{slower:.1%} slower" if slower >= 0.0005 else "no faster"
-        return verdict + ("" if each.placed or not wide else ", even on an ideal fabric")
+        if slower <= -0.0005:
+            verdict = f"{-slower:.1%} faster"
+        if wide and not each.placed:
+            verdict += " on an ideal fabric" if slower < 0 else ", even on an ideal fabric"
+        return verdict + ", too close to call" * each.too_close_to_call
     if chosen and each.dp < chosen.dp:
         fewer = f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
         return fewer if wide else "passes, with fewer replicas"

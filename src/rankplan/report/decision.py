@@ -2,7 +2,7 @@
 
 from rankplan.report.words import count, figure, parameter_count
 from rankplan.spec.layout import AXES
-from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
+from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
 
 _CONSTRAINTS = {
     "does_not_fit": "fit",
@@ -55,6 +55,8 @@ def settings(candidate: TrainingCandidate) -> str:
         parts.append(f"{candidate.virtual_stages} virtual stages")
     if candidate.sequence_parallel:
         parts.append("sequence parallel")
+    if candidate.hybrid_sharding:
+        parts.append("hybrid sharding")
     return ", ".join(parts)
 
 
@@ -72,17 +74,48 @@ def usage(record: PlanRecord) -> str:
     return f"{text}; {count(chosen.replicas, 'replica')}"
 
 
-def estimates(record: PlanRecord) -> list[tuple[str, str]]:
-    """The chosen layout's figures, as (name, value with its unit)."""
-    chosen, gpu_gib = record.chosen, record.assumptions.gpu_gib
-    if isinstance(chosen, TrainingCandidate):
-        return [
-            ("step time", f"{figure(chosen.step_time_s)} s"),
-            ("MFU", f"{chosen.mfu:.1%}"),
-            ("throughput", f"{chosen.tokens_per_s:,.0f} tokens/s"),
-            ("peak memory", f"{figure(chosen.memory_gib_per_gpu)} of {figure(gpu_gib)} GiB a GPU"),
-        ]
-    return _serving_estimates(chosen, gpu_gib) if chosen else []
+def figures(record: PlanRecord) -> dict[str, list[str]]:
+    """The chosen layout's figures in words, under "Measured" and "Estimated"."""
+    chosen, given = record.chosen, record.assumptions
+    if not isinstance(chosen, TrainingCandidate):
+        named = _serving_estimates(chosen, given.gpu_gib) if chosen else []
+        return {"Estimated": [f"{name} {value}" for name, value in named]} if named else {}
+    notes = [between(chosen.step_time_range_s)]
+    if given.calibration and chosen.step_time_basis == "calibrated":
+        notes.append(f"calibrated on {count(given.calibration.runs, 'run')}")
+    timed = [
+        f"step time {figure(chosen.step_time_s)} s{_aside(notes)}",
+        f"MFU {chosen.mfu:.1%}",
+        f"throughput {chosen.tokens_per_s:,.0f} tokens/s",
+    ]
+    memory = f"peak memory {figure(chosen.memory_gib_per_gpu)} of {figure(given.gpu_gib)} GiB a GPU"
+    found: dict[str, list[str]] = {"Measured": [], "Estimated": []}
+    for basis, texts in (
+        (chosen.step_time_basis, timed),
+        (chosen.memory_basis, [memory + _aside([between(chosen.memory_range_gib)])]),
+        ("estimate", _budget(chosen, given.token_budget)),  # a long run is not one step repeated
+    ):
+        found["Measured" if basis == "measured" else "Estimated"] += texts
+    return {label: texts for label, texts in found.items() if texts}
+
+
+def between(ends: Range | None) -> str:
+    return f"{figure(ends[0])} to {figure(ends[1])}" if ends else ""
+
+
+def _aside(notes: list[str]) -> str:
+    return f" ({text})" if (text := ", ".join(filter(None, notes))) else ""
+
+
+def _budget(chosen: TrainingCandidate, tokens: int | None) -> list[str]:
+    if tokens is None or chosen.days is None:
+        return []
+    ends, days_per_s = chosen.step_time_range_s, chosen.days / chosen.step_time_s
+    spread = between((ends[0] * days_per_s, ends[1] * days_per_s) if ends else None)
+    return [
+        f"{parameter_count(tokens)} tokens in {figure(chosen.days)} days{_aside([spread])}",
+        f"{figure(chosen.gpu_hours)} GPU-hours",
+    ]
 
 
 def _serving_estimates(chosen: ServingCandidate, gpu_gib: float) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankplan.report import assumed, decision, worth
-from rankplan.report.comparison import comparison, search_extent
+from rankplan.report.comparison import comparison, legend, search_extent
 from rankplan.report.diagram import diagram, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
@@ -41,11 +41,11 @@ def _decision(record: PlanRecord) -> Blocks:
     if binding := decision.binding(record):
         yield f"**{escape(binding)}**"
     yield escape(record.rationale)
-    if figures := decision.estimates(record):
+    if figures := decision.figures(record):
         yield bullets(
             [
                 f"Uses {decision.usage(record)}.",
-                f"Estimated: {'; '.join(f'{name} {value}' for name, value in figures)}.",
+                *(f"{label}: {'; '.join(texts)}." for label, texts in figures.items()),
             ]
         )
     if record.selected is None:
@@ -86,7 +86,7 @@ def _others(record: PlanRecord) -> Blocks:
     else:
         yield "## Why the others lost" if len(record.candidates) > 1 else "## The only candidate"
     yield table(rows, figures)
-    extent = f"Figures are estimates, and memory is per GPU. {escape(search_extent(record))}"
+    extent = escape(f"{legend(record)} {search_extent(record)}")
     if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
         extent += f" {_JSON} has {count(left_out, 'more candidate')}."
     yield extent
@@ -108,7 +108,10 @@ def _breakdowns(record: PlanRecord) -> Blocks:
         return
     yield "## Estimated memory and time"
     lead = shown.layout.label if record.chosen else f"The nearest miss, {shown.layout.label},"
-    text = f"{lead} reaches an estimated MFU of {shown.mfu:.1%}."
+    kind = "a measured" if shown.step_time_basis == "measured" else "an estimated"
+    text = f"{lead} reaches {kind} MFU of {shown.mfu:.1%}."
+    if "measured" in (shown.step_time_basis, shown.memory_basis):
+        text += " The parts of a measured total are estimates, scaled to add up to it."
     if shown.pp > 1:
         fewest, most = min(shown.stage_layers), max(shown.stage_layers)
         text += f" Each stage holds {f'{fewest} to ' * (fewest < most)}{count(most, 'layer')}."

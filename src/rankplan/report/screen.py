@@ -110,9 +110,12 @@ def _decision(record: PlanRecord, width: int) -> Lines:
     yield from _prose(decision.subject(record), width)
     yield from _prose(record.rationale, width, "Why")
     yield from _prose(decision.usage(record), width, "Uses")
-    figures = decision.estimates(record)
-    yield from _items("Estimated", (f"{name} {value}" for name, value in figures), width)
+    figures = decision.figures(record)
+    for label, texts in figures.items():
+        yield from _items(label, texts, width)
     if isinstance(chosen := record.chosen, TrainingCandidate):
+        if "Estimated" not in figures:
+            yield from _prose("how memory and time divide", width, "Estimated")
         for label, parts in (
             ("  GiB", chosen.memory_breakdown_gib),
             ("  s", chosen.time_breakdown_s),

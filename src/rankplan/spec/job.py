@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.layout import Pins, RankOrder
+from rankplan.spec.layout import Layout, Pins, RankOrder
 from rankplan.spec.model import Model
 from rankplan.spec.precision import Precision
 from rankplan.spec.value import Default, Value
@@ -52,6 +52,16 @@ class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     objective: Objective = Objective()
 
 
+class MeasuredRun(Value, frozen=True, kw_only=True):
+    """A run of the job's model on its kind of hardware. The layout has all of its settings."""
+
+    layout: Layout
+    sequence_length: int
+    global_batch: int
+    step_time_s: float
+    memory_gib: float | None = None
+
+
 class Training(Value, frozen=True, kw_only=True, tag="train", tag_field="kind"):
     framework: FrameworkName
     gpus: int | None = None  # as for serving
@@ -61,6 +71,8 @@ class Training(Value, frozen=True, kw_only=True, tag="train", tag_field="kind"):
     flash_attention: bool = True
     overlap: bool = True
     rank_order: RankOrder | None = None  # None: the framework's default
+    token_budget: int | None = None
+    measured_runs: tuple[MeasuredRun, ...] = ()
 
 
 class Launch(Value, frozen=True, kw_only=True):

@@ -13,6 +13,8 @@ from rankplan.spec.value import Default, Value
 PLAN_FORMAT_VERSION = 1
 
 Domain = Literal["single_gpu", "intra_node", "inter_node", "pipeline_across_nodes"]
+Basis = Literal["estimate", "calibrated", "measured"]  # calibrated: scaled by other runs
+Range = tuple[float, float]
 
 
 class Reason(Value, frozen=True):
@@ -71,10 +73,24 @@ class TrainingCandidate(Candidate, frozen=True, kw_only=True, tag="train", tag_f
     mfu: float
     tokens_per_s: float
     placed: bool  # priced on the free nodes; otherwise on an idealised fabric
+    step_time_basis: Basis = "estimate"
+    step_time_range_s: Range | None = None  # null for a measurement
+    memory_basis: Basis = "estimate"
+    memory_range_gib: Range | None = None
+    too_close_to_call: bool = False  # it passes, and may well be faster than the selected one
+    days: float | None = None  # for the token budget
+    gpu_hours: float | None = None
 
     @property
     def layout(self) -> Layout:
         return Layout(**{key: getattr(self, key) for key in Layout.__struct_fields__})
+
+
+class Calibration(Value, frozen=True, kw_only=True):
+    """What the job's measured runs did to the predicted step times."""
+
+    runs: int
+    factor: float  # the geometric mean of measured over predicted
 
 
 class Assumptions(Value, frozen=True, kw_only=True):
@@ -101,6 +117,8 @@ class Assumptions(Value, frozen=True, kw_only=True):
     framework: str | None = None
     sequence_length: int | None = None
     global_batch: int | None = None
+    token_budget: int | None = None
+    calibration: Calibration | None = None
     defaults: tuple[Default, ...] = ()
 
 
@@ -197,7 +215,7 @@ class Answer(Value, frozen=True):
 
 
 class PlanRecord(Value, frozen=True, kw_only=True):
-    """Every time, rate and memory figure in a plan is an estimate."""
+    """Every time, rate and memory figure in a plan is an estimate, unless its basis says not."""
 
     format_version: int = PLAN_FORMAT_VERSION
     kind: Literal["serve", "train"]

@@ -1,6 +1,7 @@
 """What the placement is worth: the selected layout under the orders that others would give it."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankplan.cost.links import Wiring, busiest, carried
 from rankplan.cost.training.case import Case, Layouts
@@ -60,6 +61,24 @@ def baselines(case: Case, layout: Layout, placed: Placed, site: Site) -> dict[st
         "plan": (own, placed.placement.hosts),
     }
     return {name: _baseline(case, work, *order, site) for name, order in orders.items()}
+
+
+def anchored(compared: dict[str, Baseline], step_s: float) -> dict[str, Baseline]:
+    """With every time scaled alike, so that the plan's own step takes `step_s`."""
+    own_s = compared["plan"].step_time_s
+    scale = step_s / own_s
+
+    def scaled(each: Baseline) -> Baseline:
+        worst = each.bottleneck
+        return replace(
+            each,
+            step_time_s=step_s * (each.step_time_s / own_s),
+            mfu=each.mfu / scale,
+            bottleneck=replace(worst, exposed_s=worst.exposed_s * scale) if worst else None,
+            links=tuple(replace(link, busy_s=link.busy_s * scale) for link in each.links),
+        )
+
+    return {name: scaled(each) for name, each in compared.items()}
 
 
 def gain_note(compared: dict[str, Baseline]) -> str:

@@ -28,15 +28,29 @@ def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
     return f"{words}. The job is one failure domain: the loss of any GPU stops it."
 
 
+def _standing(candidates: list[TrainingCandidate], fastest_s: float) -> str:
+    top = candidates[0]
+    passing = len({(each.tp, each.cp, each.pp, each.dp) for each in candidates if each.passes})
+    words = f"is the fastest of the {passing} sets of degrees that pass"
+    if passing == 1:
+        words = "is the only set of degrees that passes"
+    elif top.step_time_s > fastest_s * (1 + 1e-6):
+        words = f"is the simplest within 1% of the fastest; {passing} sets of degrees pass"
+    if close := sum(each.too_close_to_call for each in candidates):
+        words += (
+            f", and {counted(close, 'other')} {'is' if close == 1 else 'are'} too close to call"
+        )
+    return f"{top.layout.label} {words}."
+
+
 def rationale(
-    candidates: list[TrainingCandidate], placed: PlacementRecord, boundaries_known: bool
+    candidates: list[TrainingCandidate],
+    fastest_s: float,
+    placed: PlacementRecord,
+    boundaries_known: bool,
 ) -> str:
     top = candidates[0]
     if not top.passes:
         why = " ".join(reason.message for reason in top.reasons)
         return f"No layout passes. The nearest is {_settings(top)}. {why}"
-    passing = [each for each in candidates if each.passes]
-    standing = "is the only set of degrees that passes"
-    if len(passing) > 1:
-        standing = f"is the fastest of the {len(passing)} sets of degrees that pass"
-    return f"{top.layout.label} {standing}. {_placement(placed, boundaries_known)}"
+    return f"{_standing(candidates, fastest_s)} {_placement(placed, boundaries_known)}"

@@ -2,9 +2,8 @@
 
 from msgspec.structs import asdict, replace
 
-from rankplan.cost.training.case import Case, case_of
+from rankplan.cost.training.case import case_of
 from rankplan.cost.training.stages import stage_layers
-from rankplan.cost.training.step import mfu
 from rankplan.place import failures
 from rankplan.place.binding import bind
 from rankplan.place.boundaries import violations
@@ -16,77 +15,80 @@ from rankplan.search.common import (
     shared_assumptions,
     site_of,
 )
-from rankplan.search.training import explain
-from rankplan.search.training.baselines import baselines, gain_note
+from rankplan.search.training import explain, uncertainty
+from rankplan.search.training.baselines import anchored, baselines, gain_note
+from rankplan.search.training.measured import Field, field_of
+from rankplan.search.training.ranking import Entry, ranked
 from rankplan.search.training.remedies import remedies_for
-from rankplan.search.training.screen import Screened, reasons_of, screen
-from rankplan.search.training.timing import (
-    Timed,
-    Timer,
-    faster_without_boundaries,
-    time_degree_sets,
-    timer_of,
-)
+from rankplan.search.training.screen import reasons_of, screen
+from rankplan.search.training.timing import Timer, faster_without_boundaries, timer_of
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Training
 from rankplan.spec.placement import Binding, Placement
 from rankplan.spec.plan import OtherPolicy, Outcome, PlacementRecord, PlanRecord, TrainingCandidate
 
+_HOUR_S = 3600
+_DAY_S = 24 * _HOUR_S
 
-def _candidate(job: Job, case: Case, screened: Screened, timed: Timed) -> TrainingCandidate:
-    layout, training = screened.space.layouts.at(timed.row), case.training
-    memory = {key: float(part[timed.row]) for key, part in screened.memory_parts_gib.items()}
-    reasons = reasons_of(screened, timed.row, case.gpu.memory_gib)
+
+def _candidate(job: Job, entry: Entry, top: Entry, field: Field) -> TrainingCandidate:
+    case, screened, row = entry.timer.case, entry.timer.screened, entry.timed.row
+    layout, training, step_s = entry.layout, case.training, entry.step_s
+    memory = {key: float(part[row]) for key, part in screened.memory_parts_gib.items()}
+    memory_gib = entry.measured_gib or sum(memory.values())
+    reasons = reasons_of(screened, row, case.gpu.memory_gib)
+    tokens_per_s = training.global_batch * training.sequence_length / step_s
+    budget_s = training.token_budget / tokens_per_s if training.token_budget else None
+    scale = step_s / entry.timed.step_s
     return TrainingCandidate(
         **asdict(layout),
         unused_gpus=gpu_budget(job) - layout.gpus,
         domain=domain_of(layout, job.hardware.gpus_per_node),
         weight_gib_per_gpu=memory["weights"],
-        fits=bool(screened.memory_gib[timed.row] <= screened.usable_gib),
+        fits=entry.fits,
         passes=not reasons,
         reasons=reasons,
         stage_layers=stage_layers(case, layout),
-        memory_gib_per_gpu=sum(memory.values()),
+        memory_gib_per_gpu=memory_gib,
         memory_breakdown_gib=memory,
-        step_time_s=timed.step_s,
-        time_breakdown_s=timed.parts_s,
-        mfu=mfu(case, layout.gpus, timed.step_s),
-        tokens_per_s=training.global_batch * training.sequence_length / timed.step_s,
-        placed=timed.placed is not None,
+        step_time_s=step_s,
+        time_breakdown_s={key: part * scale for key, part in entry.timed.parts_s.items()},
+        mfu=entry.peak_s / step_s,
+        tokens_per_s=tokens_per_s,
+        placed=entry.timed.placed is not None,
+        step_time_basis=entry.basis,
+        step_time_range_s=uncertainty.step_range_s(entry, field.spread),
+        memory_basis="measured" if entry.measured_gib else "estimate",
+        memory_range_gib=None if entry.measured_gib else uncertainty.memory_range_gib(memory_gib),
+        too_close_to_call=not reasons and entry is not top and uncertainty.too_close(entry, top),
+        days=budget_s and budget_s / _DAY_S,
+        gpu_hours=budget_s and budget_s * layout.gpus / _HOUR_S,
     )
 
 
-def _ranked(candidates: list[TrainingCandidate]) -> list[int]:
-    """A layout that was never placed cannot go before the best that was."""
-    best_s = min((each.step_time_s for each in candidates if each.placed), default=0.0)
-
-    def ranking(at: int) -> tuple[object, ...]:
-        each = candidates[at]
-        figure = max(each.step_time_s, best_s) if each.fits else each.memory_gib_per_gpu
-        return (not each.passes, not each.fits, figure, not each.placed)
-
-    return sorted(range(len(candidates)), key=ranking)
-
-
-def _other_policy(timer: Timer, timed: list[Timed], top: TrainingCandidate) -> OtherPolicy | None:
-    faster = faster_without_boundaries(timer, timed, top.step_time_s)
+def _other_policy(field: Field, top: Entry, fastest_s: float) -> OtherPolicy | None:
+    searched = [each.timed for each in field.entries if each.timer is field.timer]
+    faster = faster_without_boundaries(field.timer, searched, fastest_s / field.factor)
     if faster is None:
         return None
-    layout = timer.screened.space.layouts.at(faster.row)
+    layout = field.timer.screened.space.layouts.at(faster.row)
+    step_s = faster.step_s * field.factor
     message = (
         f"With placement.policy: fastest, {layout.label} would take an estimated "
-        f"{faster.step_s:.3g} s a step, {top.step_time_s / faster.step_s - 1:.1%} faster, by "
+        f"{step_s:.3g} s a step, {top.step_s / step_s - 1:.1%} faster, by "
         "letting groups leave their boundaries."
     )
-    return OtherPolicy(policy="fastest", layout=layout, step_time_s=faster.step_s, message=message)
+    return OtherPolicy(policy="fastest", layout=layout, step_time_s=step_s, message=message)
 
 
 def _placement_record(
-    timer: Timer, placed: Placed, bindings: tuple[tuple[Binding, ...], ...]
+    timer: Timer, top: Entry, placed: Placed, bindings: tuple[tuple[Binding, ...], ...]
 ) -> PlacementRecord:
     job, site, placement = timer.job, timer.site, placed.placement
     hosts, cluster = placement.hosts.tolist(), job.hardware.cluster
     compared = baselines(timer.case, placement.layout, placed, site)
+    if top.basis != "estimate":
+        compared = anchored(compared, top.step_s)
     return PlacementRecord(
         policy=job.policy,
         rank_order=placement.order,
@@ -103,11 +105,10 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
     case, site = case_of(job, training), site_of(job.hardware)
     screened = screen(job, case, site)
     timer = timer_of(job, case, site, screened)
-    timed = time_degree_sets(timer, fixed)
-    unranked = [_candidate(job, case, screened, each) for each in timed]
-    ranked = _ranked(unranked)
-    candidates, placed = [unranked[at] for at in ranked], timed[ranked[0]].placed
-    top = candidates[0]
+    field = field_of(timer, fixed)
+    entries, fastest_s = ranked(field.entries)
+    candidates = [_candidate(job, each, entries[0], field) for each in entries]
+    top, placed = candidates[0], entries[0].timed.placed
 
     placement = None
     bindings: tuple[tuple[Binding, ...], ...] = ()
@@ -115,25 +116,27 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
     if placed:
         placement = replace(placed.placement, layout=top.layout)
         bindings = bind(placement, job.hardware.cluster)
-        where = _placement_record(timer, replace(placed, placement=placement), bindings)
+        where = _placement_record(timer, entries[0], replace(placed, placement=placement), bindings)
         if job.policy == "boundaries" and not fixed:
-            where = replace(where, other_policy=_other_policy(timer, timed, top))
+            where = replace(where, other_policy=_other_policy(field, entries[0], fastest_s))
     record = PlanRecord(
         kind="train",
         selected=top.layout if top.passes else None,
-        rationale=explain.rationale(candidates, where, bool(site.fabric.known.any())),
+        rationale=explain.rationale(candidates, fastest_s, where, bool(site.fabric.known.any())),
         binding_constraints=tuple(dict.fromkeys(reason.code for reason in top.reasons)),
         remedies=() if top.passes else remedies_for(job, training, site, screened),
-        warnings=job.warnings,
+        warnings=job.warnings + field.warnings,
         assumptions=replace(
             shared_assumptions(job),
             bytes_per_parameter=case.value_bytes,
             framework=training.framework,
             sequence_length=training.sequence_length,
             global_batch=training.global_batch,
+            token_budget=training.token_budget,
+            calibration=field.calibration,
         ),
         candidates=tuple(candidates),
-        layouts_searched=len(screened.space.layouts),
+        layouts_searched=screened.searched,
         rejected=screened.rejected,
         placement=where,
     )

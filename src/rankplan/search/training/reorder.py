@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankplan.search.allocation import pinned
+from rankplan.search.training.baselines import anchored
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.frameworks import DP_OUTERMOST, FRAMEWORKS
 from rankplan.spec.job import Training
@@ -41,11 +42,14 @@ def with_pipelines_in_runs(outcome: Outcome) -> Outcome:
     again = plan_training(pinned(job, layout), training, fixed)
     if again.record.selected is None:
         return outcome
+    before, after = outcome.record.placement, again.record.placement
+    compared = after.baselines
+    if training.measured_runs:
+        compared = anchored(compared, before.baselines["plan"].step_time_s)
+    calibration = outcome.record.assumptions.calibration
     record = replace(
         outcome.record,
-        assumptions=again.record.assumptions,
-        placement=replace(
-            again.record.placement, other_policy=outcome.record.placement.other_policy
-        ),
+        assumptions=replace(again.record.assumptions, calibration=calibration),
+        placement=replace(after, other_policy=before.other_policy, baselines=compared),
     )
     return replace(again, job=job, record=record)

@@ -14,13 +14,14 @@ from rankplan.search.common import Site
 from rankplan.search.training.screen import Screened, contenders, first_of_each
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Policy, Training
-from rankplan.spec.layout import Layout
+from rankplan.spec.layout import AXES, Layout
 from rankplan.spec.placement import Floats, Ints, Placement
 from rankplan.spec.value import Value
 
 LEAST_PLACED = 6  # so that the runners-up in the table are priced like the winner
 MOST_PLACED = 48
 WORTH_SAYING = 0.01
+SIMPLER_WITHIN = 0.01  # of the fastest: how much time a simpler layout may cost
 RANKS_PLACED_IN_ALL = 2**18  # the budget that cuts both numbers down on a huge job
 
 
@@ -31,14 +32,21 @@ class Timed(Value, frozen=True, kw_only=True, eq=False):
     parts_s: dict[str, float]
     placed: Placed | None = None
     ideal_s: float = 0.0  # of a layout that has been placed since
+    variants: tuple["Timed", ...] = ()  # on that placement, the best row of each simplicity
 
     @property
     def step_s(self) -> float:
         return sum(self.parts_s.values())
 
 
-def _ideal_rates(job: Job, site: Site, screened: Screened, rows: Ints, work: Work) -> Rates:
-    degrees, of_row = screened.space.degrees, screened.space.degrees_of_row[rows]
+def simplicity(layout: Layout) -> tuple[int, ...]:
+    """Less is simpler."""
+    axes = sum(layout.degree(axis) > 1 for axis in AXES)
+    return axes, layout.cp > 1, layout.pp, layout.virtual_stages or 1, bool(layout.hybrid_sharding)
+
+
+def ideal_rates(job: Job, site: Site, work: Work, degrees: list[Layout], of_row: Ints) -> Rates:
+    """`of_row` indexes `degrees` for each layout of `work`."""
     domain_gpus = int(np.bincount(site.pool.levels[0], site.pool.free_gpus).max())
     order = rank_order(job.workload)
 
@@ -49,14 +57,15 @@ def _ideal_rates(job: Job, site: Site, screened: Screened, rows: Ints, work: Wor
     return {route: column(route) for route in work.routes}
 
 
-def _best_rows(screened: Screened, rows: Ints, parts_s: dict[str, Num]) -> list[Timed]:
-    """Of equally fast settings, the one that needs least memory."""
+def _best_rows(
+    screened: Screened, rows: Ints, groups: Ints, parts_s: dict[str, Num]
+) -> list[Timed]:
+    """The fastest of each group; of equally fast settings, the one that needs least memory."""
     columns = {key: np.broadcast_to(part, len(rows)) for key, part in parts_s.items()}
     step_s = np.round(sum(columns.values()), 9)
-    degrees = screened.space.degrees_of_row[rows]
     return [
         Timed(row=int(rows[at]), parts_s={key: float(part[at]) for key, part in columns.items()})
-        for at in first_of_each(degrees, step_s, screened.memory_gib[rows])
+        for at in first_of_each(groups, step_s, screened.memory_gib[rows])
     ]
 
 
@@ -99,9 +108,11 @@ class Timer(Value, frozen=True, eq=False):
     rows: Ints  # the contenders
 
     def ideal(self) -> list[Timed]:
-        work = work_of(self.case, self.screened.space.layouts.take(self.rows))
-        rates = _ideal_rates(self.job, self.site, self.screened, self.rows, work)
-        return _best_rows(self.screened, self.rows, time_breakdown_s(work, rates))
+        space = self.screened.space
+        work = work_of(self.case, space.layouts.take(self.rows))
+        of_row = space.degrees_of_row[self.rows]
+        rates = ideal_rates(self.job, self.site, work, space.degrees, of_row)
+        return _best_rows(self.screened, self.rows, of_row, time_breakdown_s(work, rates))
 
     def placed(
         self, row: int, policy: Policy, *, thorough: bool, fixed: Placement | None = None
@@ -123,8 +134,10 @@ class Timer(Value, frozen=True, eq=False):
             if fixed
             else place_training(request, self.site.pool, fabric)
         )
-        (timed,) = _best_rows(self.screened, rows, time_breakdown_s(work, placed.rates))
-        return replace(timed, placed=placed)
+        kinds = 2 * space.layouts.virtual_stages[rows] + space.layouts.hybrid_sharding[rows]
+        found = _best_rows(self.screened, rows, kinds, time_breakdown_s(work, placed.rates))
+        variants = tuple(replace(each, placed=placed) for each in found)
+        return replace(min(variants, key=lambda each: round(each.step_s, 9)), variants=variants)
 
 
 def timer_of(job: Job, case: Case, site: Site, screened: Screened) -> Timer:
@@ -132,16 +145,22 @@ def timer_of(job: Job, case: Case, site: Site, screened: Screened) -> Timer:
 
 
 def time_degree_sets(timer: Timer, fixed: Placement | None = None) -> list[Timed]:
-    """Placing seldom speeds a layout up, so it stops once no other could beat the best placed."""
+    """Placing seldom speeds a layout up, so it stops once no other could be selected."""
+    degrees, of_row = timer.screened.space.degrees, timer.screened.space.degrees_of_row
     passes, policy = timer.screened.passes, timer.job.policy
     timed = sorted(timer.ideal(), key=lambda each: (not passes[each.row], each.step_s))
-    gpus = max(degrees.gpus for degrees in timer.screened.space.degrees)
+    gpus = max(each.gpus for each in degrees)
     most = min(max(RANKS_PLACED_IN_ALL // gpus, 3), MOST_PLACED)
     best_s = np.inf
     for at, each in enumerate(timed[:most]):
         may_win = each.step_s < best_s * (1 - EQUALLY_FAST)
-        if not passes[each.row] or not (may_win or at < min(LEAST_PLACED, most // 4)):
+        shown, limit_s = at < min(LEAST_PLACED, most // 4), best_s * (1 + SIMPLER_WITHIN)
+        if not passes[each.row] or not (shown or each.step_s <= limit_s):
             break
+        near = (other for other in timed[:at] if other.placed and other.step_s <= limit_s)
+        own = simplicity(degrees[of_row[each.row]])
+        if not (may_win or shown) and any(simplicity(degrees[of_row[o.row]]) < own for o in near):
+            continue
         placed = timer.placed(each.row, policy, thorough=may_win and at < LEAST_PLACED, fixed=fixed)
         timed[at] = replace(placed, ideal_s=each.step_s)
         best_s = min(best_s, timed[at].step_s)
@@ -156,6 +175,8 @@ def faster_without_boundaries(timer: Timer, timed: list[Timed], step_s: float) -
         for at, each in enumerate(timed)
         if each.placed or (screened.tp_strays & screened.starts & screened.fits)[each.row]
     }
+    if not hopes:
+        return None
     # A small job's search may find what no packed order did.
     small = screened.space.degrees[0].gpus <= MOST_HOSTS * timer.job.hardware.gpus_per_node
     at = min(hopes, key=hopes.__getitem__)

@@ -1,0 +1,51 @@
+"""Write the figures and plots of docs/accuracy.md, and data/errors.toml: python fit/accuracy.py
+
+A section is a module whose `report(shared)` gives a `Report`. Its blocks replace the text between
+`<!-- name -->` and `<!-- /name -->` in the page.
+"""
+
+import re
+from pathlib import Path
+
+import accuracy_training
+import fitting
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs/accuracy.md"
+ERRORS = ROOT / "src/rankplan/data/errors.toml"
+SECTIONS = {"training": accuracy_training}
+ERRORS_HEADER = """\
+# Written by fit/accuracy.py; docs/accuracy.md has the method. Each pair bounds the measured figure
+# over the predicted one, for four in five published runs.
+"""
+
+
+def filled(page, blocks):
+    for name, text in blocks.items():
+        before, _, after = re.split(f"<!-- /?{name} -->", page)
+        page = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
+    return page
+
+
+def errors_toml(reports):
+    lines = [ERRORS_HEADER.rstrip()]
+    for section, report in reports.items():
+        lines += ["", f"[{section}]"]
+        lines += [f"{key} = [{low:.3f}, {high:.3f}]" for key, (low, high) in report.ranges.items()]
+    return "\n".join(lines) + "\n"
+
+
+def files(reports):
+    """The text of every file that these reports decide."""
+    page, others = PAGE.read_text("utf-8"), {}
+    for report in reports.values():
+        page = filled(page, report.blocks)
+        others |= {ROOT / name: text for name, text in report.files.items()}
+    return {PAGE: page, ERRORS: errors_toml(reports), **others}
+
+
+if __name__ == "__main__":
+    found = {name: section.report(fitting.SHARED) for name, section in SECTIONS.items()}
+    for path, content in files(found).items():
+        path.write_text(content, "utf-8")
+        print(f"Wrote {path.relative_to(ROOT)}")

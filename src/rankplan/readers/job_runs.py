@@ -1,0 +1,132 @@
+"""`train.measured_runs`, with each layout made whole and each run held against what can be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rankplan.cost.training.case import case_of
+from rankplan.cost.training.step import mfu
+from rankplan.errors import InputError
+from rankplan.readers.job_file import RunSection
+from rankplan.spec.frameworks import FRAMEWORKS
+from rankplan.spec.job import Job, MeasuredRun, Training
+from rankplan.spec.layout import Layout
+from rankplan.spec.value import Default
+
+REPEATS_WITHIN = 0.1  # two runs of one layout that differ by more contradict each other
+
+
+def with_runs(job: Job, training: Training, sections: Sequence[RunSection]) -> Job:
+    repeats: dict[tuple[Layout, int], dict[int, MeasuredRun]] = {}
+    defaults = job.defaults
+    for at, section in enumerate(sections):
+        place = f"train.measured_runs.{at}"
+        layout, taken = _layout(job, training, section, f"{place}.layout")
+        run = MeasuredRun(
+            layout=layout,
+            sequence_length=training.sequence_length,
+            global_batch=section.global_batch or training.global_batch,
+            step_time_s=section.step_time_s,
+            memory_gib=section.memory_gib,
+        )
+        if section.global_batch is None and any(d.key == "train.global_batch" for d in defaults):
+            problem = "neither the run nor the job gives a global batch"
+            raise InputError(problem, place=place, remedy="Add the run's global_batch.")
+        _check_layout(job, run, f"{place}.layout")
+        _check_figures(job, training, run, place)
+        earlier = repeats.setdefault((layout, run.global_batch), {})
+        _check_repeat(run, earlier, place)
+        earlier[at] = run
+        defaults += taken
+    runs = tuple(_merged(list(each.values())) for each in repeats.values())
+    return replace(job, workload=replace(training, measured_runs=runs), defaults=defaults)
+
+
+def _layout(
+    job: Job, training: Training, section: RunSection, place: str
+) -> tuple[Layout, tuple[Default, ...]]:
+    """A degree that is left out is 1, but for DP. A setting is the job's pin, or the usual one."""
+    given, framework = section.layout, FRAMEWORKS[training.framework]
+    if given.ep not in (None, 1):
+        raise InputError("the model is dense", place=f"{place}.ep", remedy="Remove the key.")
+    degrees = Layout(tp=given.tp or 1, cp=given.cp or 1, pp=given.pp or 1, dp=1)
+    gpus = training.gpus or job.hardware.free_gpus
+    if given.dp is None and gpus % degrees.gpus:
+        problem = f"dp is missing, and the job's {gpus:,} GPUs do not divide by {degrees.gpus:,}"
+        raise InputError(problem, place=place, remedy="Give the run's dp.")
+    usual: dict[str, Any] = {
+        "dp": gpus // degrees.gpus,
+        "virtual_stages": 1,
+        "micro_batch": 1,
+        "zero": min(framework.zero_stages, key=lambda stage: (abs(stage - 1), -stage)),
+        "recompute": "none",
+        "sequence_parallel": degrees.tp > 1 and framework.sequence_parallel,
+        "hybrid_sharding": False,
+    }
+    settings, taken = {}, []
+    for key, value in usual.items():
+        pin = None if key == "dp" else getattr(job.pins, key)
+        settings[key] = next(each for each in (getattr(given, key), pin, value) if each is not None)
+        if getattr(given, key) is None and key in ("dp", "micro_batch", "zero", "recompute"):
+            taken.append(f"{key} {settings[key]}")
+    settings["sequence_parallel"] &= degrees.tp > 1  # it does nothing without TP
+    default = Default(place, ", ".join(taken), "left out of the run")
+    return replace(degrees, **settings), (default,) * bool(taken)
+
+
+def _check_layout(job: Job, run: MeasuredRun, place: str) -> None:
+    layout, shape = run.layout, job.model.shape
+    assert shape is not None
+    chunks = layout.pp * (layout.virtual_stages or 1)
+    faults = {
+        f"DP {layout.dp:,} × micro-batch {layout.micro_batch} does not divide its global batch of "
+        f"{run.global_batch:,}": run.global_batch % (layout.dp * (layout.micro_batch or 1)),
+        f"TP {layout.tp:,} does not divide the {shape.heads} heads": shape.heads % layout.tp,
+        f"CP {layout.cp:,} does not divide the sequence": run.sequence_length % layout.cp,
+        # The embedding and the head may have a chunk each.
+        f"{shape.layers} layers cannot fill {chunks:,} chunks": chunks > shape.layers + 2,
+    }
+    for fault in filter(faults.get, faults):
+        remedy = "Give the layout and global_batch that it ran with."
+        raise InputError(f"this cannot have run: {fault}", place=place, remedy=remedy)
+
+
+def _check_figures(job: Job, training: Training, run: MeasuredRun, place: str) -> None:
+    gpu, case = job.hardware.gpu, case_of(job, replace(training, global_batch=run.global_batch))
+    peak_s = mfu(case, run.layout.gpus, 1.0)
+    if run.step_time_s < peak_s:
+        raise InputError(
+            f"{run.step_time_s:g} s is faster than the peak of {run.layout.gpus:,} × {gpu.name}, "
+            f"at which {run.global_batch:,} sequences take {peak_s:.3g} s",
+            place=f"{place}.step_time_s",
+            remedy="Give the time of a whole optimizer step, and check dp and global_batch.",
+        )
+    if (run.memory_gib or 0) > gpu.memory_gib:
+        raise InputError(
+            f"{run.memory_gib:g} GiB is more than the GPU's {gpu.memory_gib:.1f}",
+            place=f"{place}.memory_gib",
+            remedy="Give one GPU's peak allocated memory, in GiB.",
+        )
+
+
+def _check_repeat(run: MeasuredRun, earlier: dict[int, MeasuredRun], place: str) -> None:
+    for at, other in earlier.items():
+        for key in ("step_time_s", "memory_gib"):
+            one, two = getattr(run, key), getattr(other, key)
+            if one and two and max(one, two) > min(one, two) * (1 + REPEATS_WITHIN):
+                raise InputError(
+                    f"{one:g} contradicts the {two:g} of train.measured_runs.{at}, which has the "
+                    "same layout and batch",
+                    place=f"{place}.{key}",
+                    remedy="Keep one, or give the setting in which they differ.",
+                )
+
+
+def _merged(runs: list[MeasuredRun]) -> MeasuredRun:
+    """Repeats of one layout: their mean time, and their highest peak."""
+    return replace(
+        runs[0],
+        step_time_s=sum(run.step_time_s for run in runs) / len(runs),
+        memory_gib=max(run.memory_gib or 0 for run in runs) or None,
+    )

@@ -1,0 +1,58 @@
+"""The scores on published runs, and the page that reports them."""
+
+import csv
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+AT_MOST = {
+    "step_time_s median": 5,
+    "step_time_s p90": 15,
+    "regret": 5,
+    "memory_gib median": 12,
+    "refused": 0,
+}
+AT_LEAST = {"ran, called fit": 98, "failed, called unfit": 80}
+LEFT_OUT_MEDIAN = 11
+EXACT_MEMORY_MEDIAN = 2
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "fit")
+    return importlib.import_module
+
+
+def test_training_keeps_its_scores_and_the_page_is_current(shared, script):
+    accuracy, training = script("accuracy"), script("accuracy_training")
+    rows, scores = training.scored(shared)
+    with (shared / "measurements/training.csv").open() as file:
+        assert len(rows) == len(list(csv.DictReader(file)))
+    found = scores["all"]
+    assert {key: found[key] for key, most in AT_MOST.items() if found[key] > most} == {}
+    assert {key: found[key] for key, least in AT_LEAST.items() if found[key] < least} == {}
+    assert scores["simumax"]["memory_gib median"] <= EXACT_MEMORY_MEDIAN
+
+    # A change to the model also moves the page's other figures, which forces these to be renewed.
+    left_out_s = json.loads((ROOT / training.LEFT_OUT).read_text())
+    ratios = [row["step_time_s"] / left_out_s[row["id"]] for row in training.good_for(rows, "time")]
+    assert training.errors_of(ratios)[0] <= LEFT_OUT_MEDIAN
+
+    wanted = accuracy.files({"training": training.report_of(rows, scores, left_out_s)})
+    stale = [path.name for path, text in wanted.items() if path.read_text("utf-8") != text]
+    assert stale == [], "run python fit/accuracy.py"
+
+
+def test_a_range_leaves_out_a_tenth_at_each_end(script):
+    ratios = [step / 100 for step in range(51, 151)]
+    assert script("accuracy_parts").range_of(ratios) == (0.6, 1.4)
+
+
+def test_one_run_calibrates_the_others_of_its_sweep_and_never_itself(script):
+    training = script("accuracy_training")
+    rows = [{"id": name, "group": name[0]} for name in ("a1", "a2", "b1")]
+    found = training.calibrated(rows, {"a1": 2.0, "a2": 4.0, "b1": 3.0}, training.in_one_sweep)
+    assert found == ([2.0, 4.0], [0.5, 2.0], [1.0, 1.0])
