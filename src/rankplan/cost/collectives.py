@@ -17,6 +17,9 @@ Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send
 # A chain sends from each rank to the next; a loop also sends from the last to the first.
 Pattern = Literal["ring", "tree", "all_to_all", "chain", "loop"]
 
+# With hybrid sharding a group is cut into runs of shards, and the replicas of each shard.
+Part = Literal["all", "shards", "replicas"]
+
 # The ways that each kind can travel. As in NCCL, the quicker one is taken.
 PATTERNS: dict[Kind, tuple[Pattern, ...]] = {
     "all_reduce": ("ring", "tree"),
@@ -33,6 +36,18 @@ class Route(Value, frozen=True):
 
     pattern: Pattern
     axes: tuple[Axis, ...]
+    part: Part = "all"
+
+
+class Protocol(Value, frozen=True):
+    """What a collective library adds to the links' own time."""
+
+    start_s: Num = 0.0
+    ramp: Num = 0.0  # messages of middle size are too small to fill its pipelines
+    ranks_exponent: Num = 0.0  # inside a node, small groups run on fewer channels
+
+
+BARE_LINKS = Protocol()
 
 
 class Rate(Value, frozen=True):
@@ -52,12 +67,13 @@ class Transfer(Value, frozen=True, kw_only=True):
     axes: tuple[Axis, ...]
     bytes: Num  # the whole tensor, as nccl-tests counts it
     count: Num  # per step, on one rank
-    hidden_s: Num = 0.0  # compute that runs beside all `count` of them
+    part: Part = "all"
+    behind: str | None = None  # the compute that it may run behind
     both_ways: bool = False  # half of these sends go back the way that the others came
 
     @property
     def routes(self) -> tuple[Route, ...]:
-        return tuple(Route(pattern, self.axes) for pattern in PATTERNS[self.kind])
+        return tuple(Route(pattern, self.axes, self.part) for pattern in PATTERNS[self.kind])
 
 
 def wire_bytes(kind: Kind, pattern: Pattern, size_bytes: Num, ranks: Num) -> Num:
@@ -76,17 +92,22 @@ def _steps(kind: Kind, pattern: Pattern, rate: Rate) -> Num:
     return rate.ranks > 1
 
 
-def pattern_s(kind: Kind, pattern: Pattern, size_bytes: Num, rate: Rate) -> Num:
+def pattern_s(
+    kind: Kind, pattern: Pattern, size_bytes: Num, rate: Rate, protocol: Protocol = BARE_LINKS
+) -> Num:
     """The latency-bandwidth model (Thakur, Rabenseifner and Gropp, 2005)."""
-    on_wire = wire_bytes(kind, pattern, size_bytes, rate.ranks)
-    return on_wire * rate.s_per_byte + _steps(kind, pattern, rate) * rate.step_s
+    wire_s = wire_bytes(kind, pattern, size_bytes, rate.ranks) * rate.s_per_byte
+    if pattern not in ("chain", "loop"):
+        wire_s = wire_s * np.where(rate.hosts == 1, 4 / rate.ranks, 1) ** protocol.ranks_exponent
+    latency_s = protocol.start_s + _steps(kind, pattern, rate) * rate.step_s
+    return wire_s + latency_s + protocol.ramp * np.sqrt(wire_s * latency_s)
 
 
-def transfer_s(transfer: Transfer, rates: Rates) -> Num:
+def transfer_s(transfer: Transfer, rates: Rates, protocol: Protocol) -> Num:
     """The time of one of the `count` transfers."""
     quickest: Num = np.inf
     for route in transfer.routes:
-        took_s = pattern_s(transfer.kind, route.pattern, transfer.bytes, rates[route])
+        took_s = pattern_s(transfer.kind, route.pattern, transfer.bytes, rates[route], protocol)
         quickest = np.minimum(quickest, took_s)
     return quickest
 

@@ -4,8 +4,9 @@ Flows do not depend on which node takes which position, so one set prices many p
 """
 
 import numpy as np
+from msgspec.structs import replace
 
-from rankplan.cost.collectives import Pattern, Route
+from rankplan.cost.collectives import Part, Pattern, Route
 from rankplan.cost.fabric import island_link, island_of_gpu
 from rankplan.spec.hardware import Hardware, Link
 from rankplan.spec.layout import Axis, Layout, RankOrder
@@ -60,8 +61,18 @@ class _Visits(Value, frozen=True, eq=False):
         return np.arange(len(self.host)) - self.index + index
 
 
-def groups_along(seating: Seating, axes: tuple[Axis, ...], hardware: Hardware) -> Groups:
+def shard_ranks(layout: Layout, hardware: Hardware) -> int:
+    return replace(layout, hybrid_sharding=True).shard_ranks(hardware.gpus_per_node)
+
+
+def groups_along(
+    seating: Seating, axes: tuple[Axis, ...], hardware: Hardware, part: Part = "all"
+) -> Groups:
     ranks = rank_groups(seating.layout, seating.order, axes)
+    if part != "all":
+        cut = ranks.reshape(len(ranks), -1, shard_ranks(seating.layout, hardware))
+        cut = cut if part == "shards" else cut.swapaxes(1, 2)
+        ranks = cut.reshape(-1, cut.shape[2])
     hosts = seating.host_of_rank[ranks]
     starts = np.flatnonzero(np.r_[True, (hosts[1:] != hosts[:-1]).any(axis=1)])
     split = np.zeros(len(starts), dtype=np.int64)

@@ -8,7 +8,7 @@ import math
 
 from rankplan.cost.collectives import Rate, Route
 from rankplan.cost.fabric import island_link
-from rankplan.cost.flows import SENDS
+from rankplan.cost.flows import SENDS, shard_ranks
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Axis, Layout, RankOrder
 from rankplan.units import GB, US
@@ -35,6 +35,11 @@ def ideal_rate(
     if domain_gpus > hardware.gpus_per_node:  # the host order may bring this axis innermost
         first: RankOrder = ("tp", *(axis for axis in route.axes if axis != "tp"))
         in_domain = max(on_node, _members(layout, first, route.axes, domain_gpus))
+    if route.part != "all":
+        shards = shard_ranks(layout, hardware)
+        counts = (ranks, on_island, on_node, in_domain)
+        cut = (min(n, shards) if route.part == "shards" else max(n // shards, 1) for n in counts)
+        ranks, on_island, on_node, in_domain = cut
     sends = route.pattern in SENDS
     passes = 2 if route.pattern == "tree" else 1
 

@@ -1,5 +1,6 @@
 """What each host order costs, and which one a policy prefers."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -44,13 +45,12 @@ class Scores(Value, frozen=True, kw_only=True, eq=False):
 def traffic_of(seating: Seating, routes: Iterable[Route], fabric: Fabric) -> Traffic:
     routes, hardware = tuple(routes), fabric.hardware
     wanted = [(axis,) for axis in (*BOUNDED_AXES, "dp") if seating.layout.degree(axis) > 1]
-    all_axes = dict.fromkeys([*wanted, *(route.axes for route in routes)])
-    groups = {axes: groups_along(seating, axes, hardware) for axes in all_axes}
+    along = functools.cache(lambda axes, part: groups_along(seating, axes, hardware, part))
     return Traffic(
         seating=seating,
         host_gpus=np.bincount(seating.host_of_rank),
-        groups=groups,
-        flows={route: flows_of(route, groups[route.axes], hardware) for route in routes},
+        groups={axes: along(axes, "all") for axes in wanted},
+        flows={each: flows_of(each, along(each.axes, each.part), hardware) for each in routes},
     )
 
 

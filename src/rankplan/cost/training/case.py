@@ -1,12 +1,9 @@
 """The inputs of the training formulas."""
 
-import functools
-import tomllib
-from importlib import resources
-
 import msgspec
 import numpy as np
 
+from rankplan.cost import constants
 from rankplan.cost.collectives import Num
 from rankplan.spec.frameworks import FRAMEWORKS, Framework
 from rankplan.spec.hardware import Gpu
@@ -22,14 +19,27 @@ NONE, SELECTIVE, FULL = range(len(RECOMPUTES))
 class Constants(Value, frozen=True, kw_only=True):
     """See data/training.toml."""
 
-    matmul_efficiency: float
-    attention_efficiency: float
-    hbm_efficiency: float
-    layer_launch_us: float
-    collective_launch_us: float
-    tp_hidden_share: float
-    outside_allocator_gib: float
-    allocator_headroom: float
+    matmul_efficiency: Num
+    fp8_speedup: Num
+    matmul_ramp: Num
+    wave_quantization: Num
+    attention_efficiency: Num
+    attention_kernel: Num
+    score_passes: Num
+    unaligned_slowdown: Num
+    elementwise_factor: Num
+    weight_bytes_moved: Num
+    optimizer_bytes_moved: Num
+    layer_launch_us: Num
+    collective_launch_us: Num
+    collective_start_us: Num
+    collective_ramp: Num
+    collective_ranks_exponent: Num
+    tp_hidden_share: Num
+    tp_backward_share: Num
+    overlap_slowdown: Num
+    pipeline_jitter: Num
+    straggler_share: Num
 
 
 class Layouts(Value, frozen=True, kw_only=True, eq=False):
@@ -95,10 +105,13 @@ class Case(Value, frozen=True, kw_only=True):
         return 4 if self.training.precision == "fp32" else 2
 
 
-@functools.cache
-def load_constants() -> Constants:
-    text = resources.files("rankplan").joinpath("data/training.toml").read_text("utf-8")
-    return msgspec.convert(tomllib.loads(text)["constants"], Constants)
+def _kinds(gpu: Gpu, training: Training) -> dict[str, str | None]:
+    return {"generation": gpu.generation, "framework": training.framework}
+
+
+def kinds_of(case: Case) -> dict[str, str | None]:
+    """What the constants may differ by."""
+    return _kinds(case.gpu, case.training)
 
 
 def case_of(job: Job, training: Training) -> Case:
@@ -110,5 +123,5 @@ def case_of(job: Job, training: Training) -> Case:
         framework=FRAMEWORKS[training.framework],
         gpu=job.hardware.gpu,
         gpus_per_node=job.hardware.gpus_per_node,
-        constants=load_constants(),
+        constants=Constants(**constants.values("training", _kinds(job.hardware.gpu, training))),
     )

@@ -4,17 +4,39 @@ import numpy as np
 
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.case import FULL, SELECTIVE, Case, Layouts
+from rankplan.spec.frameworks import padded_vocab
 from rankplan.spec.value import Value
-from rankplan.units import GB, TERA, US
+from rankplan.units import GB, TERA
 
 PASSES = 3  # the backward pass costs twice the forward pass
+TILE = 256 * 128  # outputs that one SM works on at a time
+SMS = {"volta": 80, "ampere": 108, "ada": 142, "hopper": 132, "blackwell": 148, "cdna3": 304}
+USUAL_SMS = 132
+FLASH_BACKWARD = 2.5  # it computes the scores again (Dao, 2023)
+FLASH_BLOCK = 128  # the blocks on the causal diagonal are computed whole
+LOSS_BYTES = 8  # a logit is read and written at 16 bits, forward and backward
+# PyTorch's non-reentrant checkpoint stops once it has what the backward pass needs, which is
+# before the layer's last multiply.
+STOPS_EARLY = ("fsdp", "torchtitan")
+
+
+class Pass(Value, frozen=True):
+    """One micro-batch through some kernels, on one rank."""
+
+    forward_s: Num
+    backward_s: Num
+
+    def __add__(self, other: "Pass") -> "Pass":
+        return Pass(self.forward_s + other.forward_s, self.backward_s + other.backward_s)
+
+    @property
+    def total_s(self) -> Num:
+        return self.forward_s + self.backward_s
 
 
 class LayerTime(Value, frozen=True):
-    """One layer, one micro-batch, one rank."""
-
-    forward_s: Num
-    attention_s: Num  # the part of forward_s in the attention kernel
+    whole: Pass
+    attention: Pass  # the part of it in the attention kernel
     recompute_s: Num
 
 
@@ -31,49 +53,94 @@ def peak_flops(case: Case, *, eight_bit: bool = False) -> float:
 def hbm_s(case: Case, moved_bytes: Num) -> Num:
     if case.gpu.hbm_gb_s is None:
         raise ValueError("a training job needs its GPU's rates")
-    return moved_bytes / (case.gpu.hbm_gb_s * GB * case.constants.hbm_efficiency)
+    return moved_bytes / (case.gpu.hbm_gb_s * GB)
 
 
-def _matmul_s(case: Case, tokens: Num, weights: Num, *, eight_bit: bool) -> Num:
-    rate = peak_flops(case, eight_bit=eight_bit) * case.constants.matmul_efficiency
-    return 2 * tokens * weights / rate + hbm_s(case, weights * case.value_bytes)
+def _elementwise_s(case: Case, moved_bytes: Num) -> Num:
+    return hbm_s(case, moved_bytes) * case.constants.elementwise_factor
 
 
-def _attention_s(case: Case, layouts: Layouts) -> Num:
-    shape = case.shape
-    scores = case.rank_tokens(layouts) * case.training.sequence_length * shape.heads / layouts.tp
-    flops = 4 * scores * shape.head_size
-    rate = peak_flops(case) * case.constants.attention_efficiency
+def _matmul_s(case: Case, outputs: Num, inner: Num, flops_s: Num) -> Num:
+    """Tiles run in waves, one an SM, and each pays for its start and its store."""
+    wave = TILE * SMS.get(case.gpu.generation or "", USUAL_SMS)
+    idle = np.ceil(outputs / wave) * wave - outputs
+    worked = outputs + case.constants.wave_quantization * idle
+    return 2 * worked * (inner + case.constants.matmul_ramp) / flops_s
+
+
+def linear_time(case: Case, tokens: Num, inputs: Num, outputs: Num, *, eight_bit: bool) -> Pass:
+    """Forward; then the gradient of the input, and that of the weight, added to its buffer."""
+    flops_s = peak_flops(case) * case.constants.matmul_efficiency
+    if peak_flops(case, eight_bit=eight_bit) > peak_flops(case):
+        flops_s = flops_s * case.constants.fp8_speedup
+    weights = inputs * outputs
+    read_s = hbm_s(case, weights * case.value_bytes)
+    forward_s = np.maximum(_matmul_s(case, tokens * outputs, inputs, flops_s), read_s)
+    input_gradient_s = np.maximum(_matmul_s(case, tokens * inputs, outputs, flops_s), read_s)
+    summed_s = hbm_s(case, weights * case.constants.weight_bytes_moved)
+    return Pass(forward_s, input_gradient_s + _matmul_s(case, weights, tokens, flops_s) + summed_s)
+
+
+def _attention_time(case: Case, layouts: Layouts) -> Pass:
+    shape, constants, length = case.shape, case.constants, case.training.sequence_length
+    queries = case.rank_tokens(layouts) * shape.heads / layouts.tp
     if case.training.flash_attention:
-        return flops / 2 / rate  # the causal mask's empty half is skipped
-    # The scores are written, then read and written by softmax and by dropout, then read.
-    return flops / rate + hbm_s(case, 6 * scores * case.value_bytes)
+        width = np.ceil(shape.head_size / 32) * 32  # the kernels pad to this
+        # A ring visits the diagonal of each of its 2 × CP chunks in a call of its own.
+        keys = length / 2 + FLASH_BLOCK * layouts.cp
+        flops_s = peak_flops(case) * constants.attention_efficiency * constants.attention_kernel
+        forward_s = 4 * queries * keys * width / flops_s
+        return Pass(forward_s, FLASH_BACKWARD * forward_s)
+    slowdown = np.where(shape.head_size % 8, constants.unaligned_slowdown, 1)
+    flops_s = peak_flops(case) * constants.matmul_efficiency / slowdown
+    scores_s = hbm_s(case, queries * length * case.value_bytes * constants.score_passes)
+    forward_s = 4 * queries * length * shape.head_size / flops_s
+    return Pass(forward_s + scores_s, 2 * forward_s + 1.5 * scores_s)
+
+
+def _layer_linears(case: Case, layouts: Layouts) -> list[Pass]:
+    shape, tokens, tp = case.shape, case.rank_tokens(layouts), layouts.tp
+    hidden, ffn = shape.hidden_size, shape.ffn_size / tp
+    sizes = (
+        (hidden, (shape.query_size + 2 * shape.kv_size) / tp),
+        (shape.query_size / tp, hidden),
+        (hidden, (shape.mlp_matrices - 1) * ffn),
+        (ffn, hidden),
+    )
+    return [linear_time(case, tokens, *size, eight_bit=True) for size in sizes]
 
 
 def layer_time(case: Case, layouts: Layouts) -> LayerTime:
     shape, tokens = case.shape, case.rank_tokens(layouts)
-    matmuls_s = _matmul_s(case, tokens, shape.layer_matrix_parameters / layouts.tp, eight_bit=True)
-    attention_s = _attention_s(case, layouts)
     stream = shape.hidden_size / np.where(layouts.sequence_parallel, layouts.tp, 1)
     # Two norms read and write the stream, and two residual sums read it twice and write it.
-    touched = 10 * stream + shape.mlp_matrices * shape.ffn_size / layouts.tp
-    kernels_s = matmuls_s + attention_s + hbm_s(case, tokens * touched * case.value_bytes)
-    forward_s = np.maximum(kernels_s, case.constants.layer_launch_us * US)
-    again = [layouts.recompute == FULL, layouts.recompute == SELECTIVE]
-    return LayerTime(forward_s, attention_s, np.select(again, [forward_s, attention_s]))
+    # Q and K are rotated or transposed, and the activation reads and writes the MLP's inside.
+    inside = 2 * (shape.query_size + shape.kv_size) + shape.mlp_matrices * shape.ffn_size
+    touched_s = _elementwise_s(
+        case, tokens * (10 * stream + inside / layouts.tp) * case.value_bytes
+    )
+    attention = _attention_time(case, layouts)
+    linears = _layer_linears(case, layouts)
+    whole = sum(linears, attention + Pass(touched_s, 1.5 * touched_s))
+    # With flash attention there are no scores to drop, and selective recomputation repeats
+    # the cheap operations instead.
+    selective_s = touched_s if case.training.flash_attention else attention.forward_s
+    full_s = whole.forward_s - (case.training.framework in STOPS_EARLY) * linears[-1].forward_s
+    again_s = (layouts.recompute == FULL) * full_s + (layouts.recompute == SELECTIVE) * selective_s
+    return LayerTime(whole, attention, again_s)
 
 
-def head_forward_s(case: Case, layouts: Layouts) -> Num:
+def head_time(case: Case, layouts: Layouts) -> Pass:
     """The output projection and the loss."""
     shape, tokens = case.shape, case.rank_tokens(layouts)
-    weights = shape.embedding_parameters / layouts.tp
-    loss_s = hbm_s(case, tokens * shape.vocab_size / layouts.tp * 8)
-    return _matmul_s(case, tokens, weights, eight_bit=False) + loss_s
+    logits = padded_vocab(case.framework, shape.vocab_size, layouts.tp) / layouts.tp
+    loss_s = _elementwise_s(case, tokens * logits * LOSS_BYTES / 2)
+    projection = linear_time(case, tokens, shape.hidden_size, logits, eight_bit=False)
+    return projection + Pass(loss_s, loss_s)
 
 
 def optimizer_s(case: Case, parameters: Num) -> Num:
-    """Adam reads the gradient, reads and writes three fp32 states, and writes the weight."""
-    return hbm_s(case, parameters * (case.framework.gradient_bytes + 24 + case.value_bytes))
+    return hbm_s(case, parameters * case.constants.optimizer_bytes_moved)
 
 
 def model_flops(case: Case) -> float:

@@ -1,32 +1,50 @@
 """The time of one training step: the ranks' own work, then the transfers at given rates."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
-from rankplan.cost.collectives import Num, Rates, Route, Transfer, transfer_s
-from rankplan.cost.training.case import Case, Layouts
-from rankplan.cost.training.compute import (
-    PASSES,
-    head_forward_s,
-    layer_time,
-    model_flops,
-    optimizer_s,
-    peak_flops,
+from rankplan.cost.collectives import Num, Protocol, Rates, Route, Transfer, transfer_s
+from rankplan.cost.training import compute
+from rankplan.cost.training.case import FULL, Case, Layouts
+from rankplan.cost.training.compute import PASSES, LayerTime, Pass
+from rankplan.cost.training.stages import Stage, stage_parameters, telling_stages
+from rankplan.cost.training.transfers import (
+    cp_transfers,
+    dp_transfers,
+    gradient_rounds,
+    pp_transfers,
+    tp_transfers,
 )
-from rankplan.cost.training.stages import stage_parameters, telling_stages
-from rankplan.cost.training.transfers import cp_transfers, dp_transfers, pp_transfers, tp_transfers
 from rankplan.spec.layout import Axis
 from rankplan.spec.value import Value
 from rankplan.units import US
+
+IN_PIPELINE = ("compute", "recompute", "tp", "cp", "launch", "pp")
+# Host and GPU run side by side, so a pass takes the longer of their times. This norm rounds
+# that corner off, as the two are never in step for every kernel.
+LAUNCH_NORM = 4
+
+
+class Window(Value, frozen=True):
+    """Compute that transfers can run behind."""
+
+    seconds: Num  # in one step
+    share: Num  # of those transfers, the most that can hide
 
 
 class Work(Value, frozen=True, kw_only=True, eq=False):
     """All of a step that does not depend on where the ranks are."""
 
     own_s: dict[str, Num]  # on the slowest stage
+    host_s: Num  # to launch all of that
     transfers: dict[Axis, list[Transfer]]
-    exposed_share: dict[Axis, Num]  # of what `Transfer.hidden_s` does not cover
+    windows: dict[str, Window]
     bubble_share: Num  # idle time, over the slowest stage's busy time
-    launch_s: float
+    straggler_share: Num
+    protocol: Protocol
+    overlap_slowdown: Num
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -34,56 +52,118 @@ class Work(Value, frozen=True, kw_only=True, eq=False):
         return tuple(dict.fromkeys(route for each in listed for route in each.routes))
 
 
-def work_of(case: Case, layouts: Layouts) -> Work:
-    shape, micro_batches = case.shape, case.micro_batches(layouts)
-    layer, head_s = layer_time(case, layouts), head_forward_s(case, layouts)
-    stages = telling_stages(case, layouts)
-    forwards_s = [stage.layers * layer.forward_s + stage.has_head * head_s for stage in stages]
-    layers = np.choose(np.argmax(forwards_s, axis=0), [stage.layers for stage in stages])
-    forward_s = np.max(forwards_s, axis=0)
-    parameters = np.max([stage_parameters(shape, layouts, stage) for stage in stages], axis=0)
-    updated = parameters / np.where(layouts.zero >= 1, layouts.dp * layouts.cp, 1)
+class _Slowest(Value, frozen=True):
+    """The stage that sets the pipeline's pace, and its time for one micro-batch."""
 
-    compute_s = micro_batches * PASSES * forward_s
-    # While the pipeline fills and drains, the slowest stage waits for each of the others once.
-    others = (shape.layers * layer.forward_s + head_s) / forward_s - 1
-    layer_runs = micro_batches * layers
+    layers: Num
+    own: Pass
+    others: Num  # the time of all other stages, over this one's
+
+
+def _slowest(case: Case, stages: Sequence[Stage], layer: LayerTime, head: Pass) -> _Slowest:
+    layer_s = layer.whole.total_s + layer.recompute_s
+    layers, heads, most_s = 0, 0, 0.0
+    for stage in stages:
+        stage_s = stage.layers * layer_s + stage.has_head * head.total_s
+        slower = stage_s > most_s
+        layers, heads = (
+            np.where(slower, stage.layers, layers),
+            np.where(slower, stage.has_head, heads),
+        )
+        most_s = np.maximum(most_s, stage_s)
+    own = Pass(
+        layers * layer.whole.forward_s + heads * head.forward_s,
+        layers * layer.whole.backward_s + heads * head.backward_s,
+    )
+    return _Slowest(layers, own, (case.shape.layers * layer_s + head.total_s) / most_s - 1)
+
+
+def _windows(
+    case: Case, layouts: Layouts, layer: LayerTime, slowest: _Slowest
+) -> dict[str, Window]:
+    micro_batches, overlap, own = case.micro_batches(layouts), case.training.overlap, slowest.own
+    attention_s = micro_batches * slowest.layers * layer.attention.total_s
+    backward_s = own.backward_s + slowest.layers * layer.recompute_s
+    later_buckets = overlap * (1 - 1 / np.maximum(slowest.layers, 1))  # the first cannot hide
+    tp_share = overlap * layouts.sequence_parallel * case.constants.tp_hidden_share
+    tp_share = np.maximum(tp_share, case.constants.tp_backward_share)
+    return {
+        "matmuls": Window(micro_batches * own.total_s - attention_s, tp_share),
+        "attention": Window(attention_s * (1 - 1 / layouts.cp), 1),
+        "chunks": Window(micro_batches * own.forward_s, overlap),
+        "forward": Window(
+            np.where(layouts.zero == 3, micro_batches, 1) * own.forward_s, later_buckets
+        ),
+        "backward": Window(gradient_rounds(case, layouts) * backward_s, later_buckets),
+    }
+
+
+def work_of(case: Case, layouts: Layouts, stages: Sequence[Stage] | None = None) -> Work:
+    constants, micro_batches = case.constants, case.micro_batches(layouts)
+    stages, layer = stages or telling_stages(case, layouts), compute.layer_time(case, layouts)
+    slowest = _slowest(case, stages, layer, compute.head_time(case, layouts))
+    held = functools.reduce(np.maximum, (stage_parameters(case.shape, layouts, s) for s in stages))
+    layer_runs = micro_batches * slowest.layers
     transfers: dict[Axis, list[Transfer]] = {
         "tp": tp_transfers(case, layouts, layer_runs),
-        "cp": cp_transfers(case, layouts, layer_runs, layer),
-        "pp": pp_transfers(case, layouts, compute_s),
-        "dp": dp_transfers(case, layouts, parameters, layers, forward_s),
+        "cp": cp_transfers(case, layouts, layer_runs),
+        "pp": pp_transfers(case, layouts),
+        "dp": dp_transfers(case, layouts, held, np.maximum(slowest.layers, 1)),
     }
-    tp_overlaps = layouts.sequence_parallel & case.training.overlap
+    calls = sum(each.count for each in transfers["tp"]) * np.log2(layouts.tp)
+    calls = calls + sum(each.count for each in transfers["cp"])
+    passes = layer_runs * (PASSES + (layouts.recompute == FULL))
+    blocking = ~(case.training.overlap & (layouts.virtual_stages > 1))
+    nodes = np.maximum(layouts.tp * layouts.cp * layouts.pp * layouts.dp / case.gpus_per_node, 1)
+    updated = held / np.where(layouts.zero >= 1, case.shard_ranks(layouts), 1)
     return Work(
         own_s={
-            "compute": compute_s,
+            "compute": micro_batches * slowest.own.total_s,
             "recompute": layer_runs * layer.recompute_s,
-            "optimizer": optimizer_s(case, updated),
+            "optimizer": compute.optimizer_s(case, updated),
         },
+        host_s=(passes * constants.layer_launch_us + calls * constants.collective_launch_us) * US,
         transfers={
-            axis: [each for each in listed if np.any(each.count)]
-            for axis, listed in transfers.items()
+            axis: [t for t in listed if np.any(t.count)] for axis, listed in transfers.items()
         },
-        exposed_share={"tp": 1 - case.constants.tp_hidden_share * tp_overlaps},
-        bubble_share=others / (layouts.virtual_stages * micro_batches),
-        launch_s=case.constants.collective_launch_us * US,
+        windows=_windows(case, layouts, layer, slowest),
+        # While the pipeline fills and drains, the slowest stage waits for each other one once.
+        bubble_share=slowest.others / (layouts.virtual_stages * micro_batches),
+        straggler_share=constants.straggler_share * np.log2(nodes)
+        + constants.pipeline_jitter * np.log2(layouts.pp) * blocking,
+        protocol=Protocol(
+            constants.collective_start_us * US,
+            constants.collective_ramp,
+            constants.collective_ranks_exponent,
+        ),
+        overlap_slowdown=constants.overlap_slowdown,
     )
 
 
-def exposed_s(work: Work, axis: Axis, transfer: Transfer, rates: Rates) -> Num:
-    """The part of a transfer's time that the step waits for."""
-    total_s = transfer.count * (transfer_s(transfer, rates) + work.launch_s)
-    return np.maximum(total_s - transfer.hidden_s, 0) * work.exposed_share.get(axis, 1)
+def _exposed_s(work: Work, transfers: list[Transfer], rates: Rates) -> Num:
+    """The part of these transfers' time that the step waits for, or loses to them."""
+    behind: dict[str | None, Num] = {}
+    for each in transfers:
+        took_s = each.count * transfer_s(each, rates, work.protocol)
+        behind[each.behind] = behind.get(each.behind, 0) + took_s
+    exposed_s = sum(behind.values())
+    for name, took_s in behind.items():
+        if name:
+            hidden_s = np.minimum(took_s * work.windows[name].share, work.windows[name].seconds)
+            exposed_s = exposed_s - hidden_s * (1 - work.overlap_slowdown)
+    return exposed_s
 
 
 def time_breakdown_s(work: Work, rates: Rates) -> dict[str, Num]:
     """The parts of a step, which add up to its time."""
     parts = dict(work.own_s)
     for axis, transfers in work.transfers.items():
-        parts[axis] = sum(exposed_s(work, axis, each, rates) for each in transfers)
-    in_pipeline_s = sum(parts[key] for key in ("compute", "recompute", "tp", "cp", "pp"))
-    return parts | {"bubble": work.bubble_share * in_pipeline_s}
+        parts[axis] = _exposed_s(work, transfers, rates)
+    gpu_s = parts["compute"] + parts["recompute"] + parts["tp"] + parts["cp"]
+    parts["launch"] = (gpu_s**LAUNCH_NORM + work.host_s**LAUNCH_NORM) ** (1 / LAUNCH_NORM) - gpu_s
+    in_pipeline_s = sum(parts[key] for key in IN_PIPELINE)
+    parts["bubble"] = work.bubble_share * in_pipeline_s
+    return parts | {"stragglers": work.straggler_share * in_pipeline_s}
 
 
 def step_time_s(work: Work, rates: Rates) -> Num:
@@ -92,4 +172,4 @@ def step_time_s(work: Work, rates: Rates) -> Num:
 
 def mfu(case: Case, gpus: int, step_s: float) -> float:
     """Against the peak of the job's own precision."""
-    return model_flops(case) / (step_s * gpus * peak_flops(case, eight_bit=True))
+    return compute.model_flops(case) / (step_s * gpus * compute.peak_flops(case, eight_bit=True))

@@ -2,28 +2,38 @@
 
 import numpy as np
 
-from rankplan.cost.collectives import Kind, Num, Transfer
+from rankplan.cost.collectives import Kind, Num, Part, Transfer
 from rankplan.cost.training.case import FULL, Case, Layouts
-from rankplan.cost.training.compute import PASSES, LayerTime
 from rankplan.spec.layout import Axis
 
 # CP ranks hold the same weights, so they share out gradients as DP ranks do.
 GRADIENT_AXES: tuple[Axis, ...] = ("cp", "dp")
+# FSDP's usual mixed-precision policy, and DeepSpeed, reduce gradients at 16 bits.
+REDUCES_IN_FP32 = ("megatron", "torchtitan", "nanotron")
+
+
+def _stream_bytes(case: Case, layouts: Layouts) -> Num:
+    return case.rank_tokens(layouts) * case.shape.hidden_size * case.value_bytes
 
 
 def tp_transfers(case: Case, layouts: Layouts, layer_runs: Num) -> list[Transfer]:
     """Two all-reduces a layer each way, or with sequence parallelism their two halves."""
-    size = case.rank_tokens(layouts) * case.shape.hidden_size * case.value_bytes
+    size, halved = _stream_bytes(case, layouts), layouts.sequence_parallel
     count = layer_runs * (4 + 2 * (layouts.recompute == FULL)) * (layouts.tp > 1)
-    halved = layouts.sequence_parallel
+    # The inputs that were kept in pieces are gathered again for their weights' gradients.
+    gathers = count + 2 * layer_runs * (layouts.tp > 1)
+    kinds: dict[Kind, Num] = {
+        "all_reduce": count * ~halved,
+        "all_gather": gathers * halved,
+        "reduce_scatter": count * halved,
+    }
     return [
-        Transfer(kind="all_reduce", axes=("tp",), bytes=size, count=count * ~halved),
-        Transfer(kind="all_gather", axes=("tp",), bytes=size, count=count * halved),
-        Transfer(kind="reduce_scatter", axes=("tp",), bytes=size, count=count * halved),
+        Transfer(kind=kind, axes=("tp",), bytes=size, count=times, behind="matmuls")
+        for kind, times in kinds.items()
     ]
 
 
-def cp_transfers(case: Case, layouts: Layouts, layer_runs: Num, layer: LayerTime) -> list[Transfer]:
+def cp_transfers(case: Case, layouts: Layouts, layer_runs: Num) -> list[Transfer]:
     shape, again = case.shape, layouts.recompute == FULL
     token_bytes = case.rank_tokens(layouts) * case.value_bytes / layouts.tp
     if case.framework.context_exchange == "all_to_all":
@@ -32,23 +42,14 @@ def cp_transfers(case: Case, layouts: Layouts, layer_runs: Num, layer: LayerTime
         count = layer_runs * 2 * (2 + again) * (layouts.cp > 1)
         return [Transfer(kind="all_to_all", axes=("cp",), bytes=size, count=count)]
     # K and V go round the ring once forward; backward they go round with their gradients.
-    laps = layer_runs * (3 + again)
-    return [
-        Transfer(
-            kind="send_round",
-            axes=("cp",),
-            bytes=token_bytes * 2 * shape.kv_size,
-            count=laps * (layouts.cp - 1),
-            hidden_s=laps * layer.attention_s * (1 - 1 / layouts.cp),
-        )
-    ]
+    size, count = token_bytes * 2 * shape.kv_size, layer_runs * (3 + again) * (layouts.cp - 1)
+    return [Transfer(kind="send_round", axes=("cp",), bytes=size, count=count, behind="attention")]
 
 
-def pp_transfers(case: Case, layouts: Layouts, busy_s: Num) -> list[Transfer]:
+def pp_transfers(case: Case, layouts: Layouts) -> list[Transfer]:
     """An activation forward and a gradient back, for every chunk of every micro-batch."""
-    size = case.rank_tokens(layouts) * case.shape.hidden_size * case.value_bytes / layouts.tp
+    size, interleaved = _stream_bytes(case, layouts) / layouts.tp, layouts.virtual_stages > 1
     count = 2 * layouts.virtual_stages * case.micro_batches(layouts) * (layouts.pp > 1)
-    interleaved = layouts.virtual_stages > 1
     return [
         Transfer(kind="send", axes=("pp",), bytes=size, count=count * ~interleaved, both_ways=True),
         # Only an interleaved schedule has another chunk to work on while it waits.
@@ -57,35 +58,47 @@ def pp_transfers(case: Case, layouts: Layouts, busy_s: Num) -> list[Transfer]:
             axes=("pp",),
             bytes=size,
             count=count * interleaved,
+            behind="chunks",
             both_ways=True,
-            hidden_s=busy_s / 2 * case.training.overlap,
         ),
     ]
 
 
-def dp_transfers(
-    case: Case, layouts: Layouts, parameters: Num, layers: Num, forward_s: Num
-) -> list[Transfer]:
-    """Gradients and weights, a layer at a time. `forward_s` is one micro-batch on the stage."""
-    zero, micro_batches = layouts.zero, case.micro_batches(layouts)
-    buckets = np.maximum(layers, 1)
-    beside_s = forward_s * case.training.overlap * (1 - 1 / buckets)  # all but one bucket hide
+def gradient_rounds(case: Case, layouts: Layouts) -> Num:
+    """Sharded gradients are reduced after every micro-batch, but a pipeline keeps them whole."""
+    return np.where((layouts.zero >= 2) & (layouts.pp == 1), case.micro_batches(layouts), 1)
 
-    def each_layer(kind: Kind, value_bytes: Num, times: Num, passes_beside: Num) -> Transfer:
+
+def dp_transfers(case: Case, layouts: Layouts, parameters: Num, buckets: Num) -> list[Transfer]:
+    """Gradients and weights, a bucket at a time."""
+    zero, hybrid, shards = layouts.zero, layouts.hybrid_sharding, case.shard_ranks(layouts)
+    peers, micro_batches = layouts.dp * layouts.cp, case.micro_batches(layouts)
+    wide = case.training.framework in REDUCES_IN_FP32 and case.training.precision != "fp16"
+    weights = parameters * case.value_bytes / buckets
+    gradients = parameters * (4 if wide else case.value_bytes) / buckets
+
+    def each_bucket(kind: Kind, part: Part, size: Num, times: Num, behind: str) -> Transfer:
+        count = buckets * times
         return Transfer(
-            kind=kind,
-            axes=GRADIENT_AXES,
-            bytes=parameters * value_bytes / buckets,
-            count=buckets * times * (layouts.dp * layouts.cp > 1),
-            hidden_s=times * passes_beside * beside_s,
+            kind=kind, axes=GRADIENT_AXES, part=part, bytes=size, count=count, behind=behind
         )
 
-    gradient_bytes, backward = case.framework.gradient_bytes, PASSES - 1
-    scatters = np.where(zero >= 2, micro_batches, zero == 1)
-    gathers = np.where(zero == 3, 2 * micro_batches, zero > 0)
-    # Under ZeRO 3 the second gather of each micro-batch shares the backward pass.
-    return [
-        each_layer("all_reduce", gradient_bytes, zero == 0, backward),
-        each_layer("reduce_scatter", gradient_bytes, scatters, backward - (zero == 3) * 0.7),
-        each_layer("all_gather", case.value_bytes, gathers, 1 - (zero == 3) * 0.15),
+    found = [
+        each_bucket("all_reduce", "all", gradients, (zero == 0) & (peers > 1), "backward"),
+        each_bucket(
+            "all_reduce", "replicas", gradients / shards, (zero > 0) & (peers > shards), "backward"
+        ),
     ]
+    parts: dict[Part, Num] = {"all": ~hybrid, "shards": hybrid}
+    for part, chosen in parts.items():
+        on = chosen & (zero > 0) & (shards > 1)
+        found += [
+            each_bucket(
+                "reduce_scatter", part, gradients, on * gradient_rounds(case, layouts), "backward"
+            ),
+            each_bucket(
+                "all_gather", part, weights, on * np.where(zero == 3, micro_batches, 1), "forward"
+            ),
+            each_bucket("all_gather", part, weights, on * (zero == 3) * micro_batches, "backward"),
+        ]
+    return found

@@ -1,0 +1,133 @@
+"""Fit the training time model to published runs: python fit/training_time.py"""
+
+import csv
+import itertools
+from collections import defaultdict
+
+import fitting
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan import catalog
+from rankplan.cost import constants
+from rankplan.cost.collectives import Protocol, pattern_s, rate_on
+from rankplan.cost.training.case import Constants, case_of, kinds_of
+from rankplan.cost.training.stages import telling_stages
+from rankplan.cost.training.step import step_time_s, work_of
+from rankplan.place.scores import rates_of, traffic_of
+from rankplan.place.seating import seated, seats_of
+from rankplan.readers.job import read_job
+from rankplan.search.common import site_of
+from rankplan.search.training.screen import contenders, screen
+from rankplan.units import US
+
+TABLE = "training"
+FROM_COLLECTIVES = ("collective_start_us", "collective_ramp", "collective_ranks_exponent")
+
+
+def fit_collectives(shared):
+    """The one-node NCCL rows of GPUs that sit on an NVSwitch."""
+    runs = []
+    with (shared / "measurements/collectives.csv").open() as file:
+        for row in csv.DictReader(file):
+            product, _, wiring = row["system"].partition(" ")
+            if wiring == "NVSwitch" and row["impl"].startswith("nccl") and int(row["bytes"]):
+                kind = row["op"].replace("alltoall", "all_to_all")
+                rate = rate_on(catalog.find_gpu(product).intra_node, int(row["ranks"]))
+                runs.append((kind, int(row["bytes"]), rate, float(row["time_us"]) * US))
+
+    def log_errors(trial):
+        start_us, *others = (trial[name][constants.ANY] for name in FROM_COLLECTIVES)
+        protocol = Protocol(start_us * US, *others)
+        patterns = {"all_to_all": "all_to_all"}
+        ratios = [
+            pattern_s(k, patterns.get(k, "ring"), n, rate, protocol) / s for k, n, rate, s in runs
+        ]
+        return np.log(np.hstack(ratios))
+
+    free = [(name, constants.ANY) for name in FROM_COLLECTIVES]
+    return fitting.fit(TABLE, free, log_errors, np.ones(len(runs)))
+
+
+def settings_of(job):
+    """What the formulas need, for each setting that a run's published ones leave open."""
+    case, site = case_of(job, job.workload), site_of(job.hardware)
+    screened = screen(job, case, site)
+    for row in contenders(screened):
+        layouts, layout = screened.space.layouts.take([row]), screened.space.layouts.at(row)
+        seats = seats_of(job.hardware, site.pool, layout)
+        seating, hosts = seated(layout, case.framework.order, seats, seats.pool.nodes)
+        traffic = traffic_of(seating, work_of(case, layouts).routes, site.fabric)
+        stages = [
+            replace(
+                stage, **{key: np.ravel(getattr(stage, key)) for key in stage.__struct_fields__}
+            )
+            for stage in telling_stages(case, layouts)
+        ]
+        yield case, layouts, stages, rates_of(traffic, site.fabric, hosts[None])
+
+
+class Runs:
+    """The timed runs, stacked so that one pass of the formulas predicts many."""
+
+    def __init__(self, shared, table="training.csv"):
+        score = fitting.scorer(shared)
+        rows = score.read_rows(shared / "measurements" / table)
+        self.rows = [
+            r for r in rows if "step_time_s" in r and {"time", "rank"} & set(r["score"].split())
+        ]
+        alike = defaultdict(list)
+        for number, row in enumerate(self.rows):
+            for case, *rest in settings_of(read_job(score.job_for(row))):
+                # The formulas branch on these, so they cannot be arrays.
+                flags = replace(case.training, gpus=0, sequence_length=0, global_batch=0)
+                key = (
+                    flags,
+                    case.gpu,
+                    case.shape.gated_mlp,
+                    case.shape.tied_embeddings,
+                    frozenset(rest[-1]),
+                )
+                alike[key].append([np.int64(number), case, *rest])
+        self.batches = [fitting.stacked(batch) for batch in alike.values()]
+        self.measured_s = np.array([row["step_time_s"] for row in self.rows])
+        self.datasets = np.array([row["dataset"] for row in self.rows])
+
+    def predict_s(self, fitted):
+        """A row for each trial. Where settings are open, the fastest stands, as in a plan."""
+        times_s = []
+        for _, case, layouts, stages, rates in self.batches:
+            case = replace(
+                case, constants=Constants(**constants.values(TABLE, kinds_of(case), fitted))
+            )
+            times_s.append(np.atleast_2d(step_time_s(work_of(case, layouts, stages), rates)))
+        numbers = np.hstack([batch[0] for batch in self.batches])
+        order = np.argsort(numbers, kind="stable")
+        firsts = np.searchsorted(numbers[order], np.arange(len(self.rows)))
+        return np.minimum.reduceat(np.hstack(times_s)[:, order], firsts, axis=1)
+
+    def fit(self, fixed, used):
+        def log_errors(trial):
+            return np.log(self.predict_s(trial) / self.measured_s)[:, used]
+
+        kinds = [kinds_of(batch[1]) for batch in self.batches if used[batch[0]].any()]
+        names = [name for name in constants.described(TABLE) if name not in fixed]
+        free = fitting.unknowns(TABLE, kinds, names)
+        return fitting.fit(TABLE, free, log_errors, fitting.set_weights(self.datasets[used]), fixed)
+
+
+def left_out_step_times(shared):
+    """Each run's prediction by constants that were fitted without its data set."""
+    runs, fixed, found = Runs(shared), fit_collectives(shared), {}
+    for dataset in np.unique(runs.datasets):
+        left_out = runs.datasets == dataset
+        times_s = runs.predict_s(runs.fit(fixed, ~left_out))[0]
+        ids = (row["id"] for row in runs.rows)
+        found |= dict(itertools.compress(zip(ids, times_s.tolist(), strict=True), left_out))
+    return found
+
+
+if __name__ == "__main__":
+    all_runs = Runs(fitting.SHARED)
+    best = all_runs.fit(fit_collectives(fitting.SHARED), np.ones(len(all_runs.rows), dtype=bool))
+    fitting.write(TABLE, best, "training_time.py")
