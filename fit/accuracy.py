@@ -16,7 +16,7 @@ ERRORS = ROOT / "src/rankplan/data/errors.toml"
 SECTIONS = {"training": accuracy_training}
 ERRORS_HEADER = """\
 # Written by fit/accuracy.py; docs/accuracy.md has the method. Each pair bounds the measured figure
-# over the predicted one, for four in five published runs.
+# over the predicted one, for four in five published runs; `difference` for half of the pairs.
 """
 
 

@@ -25,9 +25,9 @@ def quantiles(values, shares, weights=None):
     return np.asarray(values)[order][np.searchsorted(mass, np.multiply(shares, mass[-1]))]
 
 
-def range_of(ratios, weights=None):
+def range_of(ratios, weights=None, shares=COVERED):
     """Of measured over predicted. It always holds the prediction itself."""
-    low, high = quantiles(ratios, COVERED, weights)
+    low, high = quantiles(ratios, shares, weights)
     return min(float(low), 1.0), max(float(high), 1.0)
 
 

@@ -105,6 +105,7 @@ def _ranges(ranges):
         "same_sweep": "step time, calibrated on the same GPUs and batch",
         "other_scale": "step time, calibrated on another GPU count or batch",
         "memory": "peak memory",
+        "difference": "one layout's time over another's, for half of the pairs",
     }
     lines = [[names[key], *(f"{end - 1:+.1%}" for end in ends)] for key, ends in ranges.items()]
     return table(("estimate", "from", "to"), lines)
@@ -136,6 +137,7 @@ def report_of(rows, scores, left_out_s):
         # Runs at two scales mostly share a layout, and a plan changes that too: both errors count.
         "other_scale": tuple(np.exp([-1, 1] * np.hypot(np.log(same), np.log(scaled)))),
         "memory": range_of(memory),
+        "difference": range_of(*trials["same_sweep"][1:], shares=(0.25, 0.75)),
     }
     blocks = {
         "training-peers": _against_peers(timed, scores["all"], ratio),

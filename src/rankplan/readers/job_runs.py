@@ -70,7 +70,8 @@ def _layout(
         settings[key] = next(each for each in (getattr(given, key), pin, value) if each is not None)
         if getattr(given, key) is None and key in ("dp", "micro_batch", "zero", "recompute"):
             taken.append(f"{key} {settings[key]}")
-    settings["sequence_parallel"] &= degrees.tp > 1  # it does nothing without TP
+    if degrees.tp == 1:  # it does nothing without TP, so it is as the search has it
+        settings["sequence_parallel"] = bool(job.pins.sequence_parallel)
     default = Default(place, ", ".join(taken), "left out of the run")
     return replace(degrees, **settings), (default,) * bool(taken)
 

@@ -18,6 +18,7 @@ class Errors(Value, frozen=True, kw_only=True):
     memory: Range
     same_sweep: Range
     other_scale: Range
+    difference: Range  # of two layouts of one job
 
 
 @functools.cache
@@ -41,5 +42,5 @@ def memory_range_gib(memory_gib: float) -> Range:
 def too_close(entry: Entry, top: Entry) -> bool:
     """An error that both layouts share cancels out, so their ranges would say too little."""
     both_measured = entry.basis == top.basis == "measured"
-    margin = 1 + SIMPLER_WITHIN if both_measured else load_errors().same_sweep[1]
+    margin = 1 + SIMPLER_WITHIN if both_measured else load_errors().difference[1]
     return entry.step_s <= top.step_s * margin
