@@ -84,6 +84,7 @@ def titan_config(tmp_path, monkeypatch):
     ("layout", "remat"),
     [
         ({"dp": 8, "zero": 3, "recompute": "none"}, "NoneType"),
+        ({"dp": 32, "zero": 3, "hybrid_sharding": True, "recompute": "none"}, "NoneType"),
         ({"tp": 2, "cp": 2, "dp": 4, "zero": 3, "recompute": "selective"}, "ActivationRematConfig"),
         (
             {"tp": 2, "pp": 4, "dp": 2, "zero": 2, "virtual_stages": 2, "recompute": "full"},
@@ -98,8 +99,9 @@ def test_torchtitan_loads_the_amended_recipe(titan_config, layout, remat):
         parallelism.tensor_parallel_degree,
         parallelism.context_parallel_degree,
         parallelism.pipeline_parallel_degree,
-        parallelism.data_parallel_shard_degree,
+        parallelism.data_parallel_shard_degree * parallelism.data_parallel_replicate_degree,
     ]
+    assert parallelism.data_parallel_replicate_degree == (4 if "hybrid_sharding" in layout else 1)
     assert config.model.max_context_length == 2048
     assert config.training.num_tokens_per_train_step == 64 * 2048
     assert type(config.activation_remat).__name__ == remat

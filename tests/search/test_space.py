@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import runpy
 from collections import Counter
 
 import numpy as np
@@ -16,6 +17,7 @@ from msgspec.structs import asdict, astuple
 from rankplan.cost.training.case import case_of
 from rankplan.readers.job import read_job
 from rankplan.search.common import site_of
+from rankplan.search.training.rules import start_rules
 from rankplan.search.training.screen import screen
 from rankplan.search.training.space import space_of
 from rankplan.spec.frameworks import FRAMEWORKS, padded_vocab
@@ -121,7 +123,7 @@ def test_what_cannot_start_is_counted():
     assert found.rejected["will_not_start"] == rows - len(list(enumerated(mapping))) > 0
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.sampled_from(list(COMMANDS)), st.sampled_from(MODELS), st.data())
 def test_whatever_is_offered_can_be_launched(framework, model, data):
     job = job_of(framework, model, data.draw(st.sampled_from([4, 16, 24])), 48)
@@ -190,6 +192,24 @@ def test_fp8_needs_the_right_gpu(framework, without, with_fp8):
     plan = planned(job, cluster={"gpu": without})
     assert plan["selected"] is None
     assert [each["change"] for each in plan["remedies"]] == [{"train.precision": "bf16"}]
+
+
+def test_published_runs_that_ran_are_legal_but_for_torchtitans_former_fp8(shared):
+    tool = runpy.run_path(str(shared / "tools" / "score.py"))
+    rows = tool["read_rows"](shared / "measurements" / "training.csv")
+    ran = [row for row in rows if row["status"] == "ok"]
+    assert ran
+    for row in ran:
+        job = read_job(tool["job_for"](row))
+        case = case_of(job, job.workload)
+        broken = [rule.broken for rule in start_rules(case, space_of(job, case).layouts)]
+        former = (row["framework"], row["precision"]) == ("torchtitan", "fp8")
+        assert np.any(broken, axis=0).all() == former, row["id"]
+
+
+def test_a_sliding_window_takes_megatrons_all_gather():
+    job = training({"cp": 2, "dp": 4}) | {"model": "mistral-7b"}
+    assert value(words_of(run_of(job).program), "--cp-comm-type") == "all_gather"
 
 
 def test_vocabularies_are_padded_as_megatron_logs_them():

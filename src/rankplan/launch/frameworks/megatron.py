@@ -63,6 +63,8 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         *_degrees(chosen),
         *([flag("--use-tp-pp-dp-mapping")] if training.rank_order == DP_OUTERMOST else []),
         *_memory(chosen, state_copies(outcome)),
+        # Without it FP8 weights come on top of the 16-bit ones, which the plan does not count.
+        *[flag("--fp8-param-gather")] * (training.precision == "fp8" and chosen.zero > 0),
         *_overlap(chosen, training),
         flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),
         flag("--seq-length", training.sequence_length),

@@ -70,7 +70,7 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
 def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
     """The layouts that use most of the GPUs that any that starts can use."""
     gpus = layouts.tp * layouts.cp * layouts.pp * layouts.dp
-    most: int = np.max(gpus[starts] if starts.any() else gpus)
+    most = int(np.max(gpus[starts] if starts.any() else gpus))
     return gpus > (1 - MOST_IDLE_SHARE) * most
 
 
