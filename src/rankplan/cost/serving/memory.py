@@ -1,54 +1,212 @@
-"""What one rank of a serving replica holds."""
+"""What the ranks of a serving replica hold, and how much cache that leaves."""
 
 import math
+from typing import Any
 
-from rankplan.spec.job import EngineName, Serving
+import numpy as np
+
+from rankplan.cost import constants
+from rankplan.cost.collectives import Num
+from rankplan.cost.serving.engines import (
+    BLOCK_TOKENS,
+    activation_bytes,
+    engine_limits,
+    memory_share,
+    vllm_counts_graphs,
+)
+from rankplan.cost.serving.weights import (
+    kv_heads_per_rank,
+    mlp_ranks,
+    stage_layers,
+    stage_weight_bytes,
+    weight_bytes,
+)
+from rankplan.spec.hardware import Gpu
+from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model, Shape
 from rankplan.spec.precision import BYTES_PER_VALUE
+from rankplan.spec.value import Value
+from rankplan.units import GIB
+
+__all__ = [
+    "ReplicaMemory",
+    "engine_limits",
+    "held_tokens",
+    "kv_bytes_per_token",
+    "kv_heads_per_rank",
+    "replica_memory",
+    "stage_layers",
+    "weight_bytes",
+]
+
+DEFAULT_RESERVE_SHARE = 0.15
+_HIDDEN_COPIES = 4  # a layer's input, residual, normed input and output
 
 
-def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
-    """vLLM gives spare layers to the stages before the last; SGLang gives them to the last."""
-    each, spare = divmod(layers, pp)
-    end = pp if engine == "sglang" else pp - 1
-    return [each + (end - spare <= stage < end) for stage in range(pp)]
+class ReplicaMemory(Value, frozen=True, kw_only=True):
+    weight_gib: float  # on the rank that holds most
+    breakdown_gib: dict[str, float]  # of that rank's GPU; only the weights without a shape
+    reserve_gib: float
+    fits: bool
+    cache_tokens: int | None  # of the replica, counted as if no layer had a window
+    misfit: str | None  # why it does not fit
 
 
-def kv_heads_per_rank(shape: Shape, tp: int) -> int:
-    """Past one head a rank, the heads are copied."""
-    return math.ceil(shape.kv_heads / tp)
+class _Rank(Value, frozen=True, kw_only=True):
+    """One rank of a stage, in GiB."""
+
+    weights: float
+    activations: float
+    cuda_graphs: float
+    non_torch: float
+    token: float  # the cache of one token of the replica's context
 
 
-def _stage_weight_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> float:
-    matrix_bytes = BYTES_PER_VALUE[serving.precision]
-    plain_bytes = max(matrix_bytes, 2)  # quantisation leaves embeddings and norms alone
-    if model.quantization and model.quantization.precision == serving.precision:
-        matrix_bytes += model.quantization.unquantized_share * (plain_bytes - matrix_bytes)
-
-    kv = 2 * shape.hidden_size * shape.head_size
-    sharded = (shape.layer_matrix_parameters - kv * shape.kv_heads) / layout.tp
-    matrices = sharded + kv * kv_heads_per_rank(shape, layout.tp)
-    layer_bytes = matrices * matrix_bytes + shape.layer_vector_parameters * plain_bytes
-    table_bytes = shape.embedding_parameters / layout.tp * plain_bytes
-
-    stages = [n * layer_bytes for n in stage_layers(shape.layers, layout.pp, serving.engine)]
-    stages[0] += table_bytes + shape.outer_parameters * plain_bytes
-    if layout.pp > 1 or not shape.tied_embeddings:
-        stages[-1] += table_bytes
-    return max(stages)
-
-
-def weight_bytes(model: Model, serving: Serving, layout: Layout) -> float:
-    """The weights on the rank that holds most."""
-    if model.shape is None:
-        return model.parameters * BYTES_PER_VALUE[serving.precision] / layout.tp / layout.pp
-    stated_over_counted = model.parameters / model.shape.parameters
-    return stated_over_counted * _stage_weight_bytes(model, model.shape, serving, layout)
+def _layer_token_bytes(shape: Shape, serving: Serving, layout: Layout) -> float:
+    values = 2 * kv_heads_per_rank(shape, layout.tp) * shape.head_size
+    return values * BYTES_PER_VALUE[serving.kv_precision] / layout.cp
 
 
 def kv_bytes_per_token(shape: Shape, serving: Serving, layout: Layout) -> float:
     """The cache that one token of a replica's context takes on the rank with most layers."""
-    layers = math.ceil(shape.layers / layout.pp)
-    values = 2 * layers * kv_heads_per_rank(shape, layout.tp) * shape.head_size
-    return values * BYTES_PER_VALUE[serving.kv_precision] / layout.cp
+    return math.ceil(shape.layers / layout.pp) * _layer_token_bytes(shape, serving, layout)
+
+
+def held_tokens(shape: Shape, context_tokens: Num, beyond_window: int = 0) -> Num:
+    """The cache that one request holds, as tokens that every layer keeps."""
+    if not shape.sliding_window:
+        return context_tokens
+    dropped = np.maximum(context_tokens - shape.sliding_window - beyond_window, 0)
+    held: Num = context_tokens - dropped * shape.sliding_layers / shape.layers
+    return held
+
+
+def _needed_tokens(shape: Shape, serving: Serving, gpu: Gpu) -> int:
+    """One longest request at its peak, in whole blocks."""
+    held = float(serving.input_tokens.longest + serving.output_tokens.longest)
+    if serving.engine != "sglang":  # whose pools have a fixed split, whatever the window
+        # A windowed layer also holds the chunk that is being prefilled.
+        held = float(held_tokens(shape, held, engine_limits(serving, gpu)[0]))
+    block = BLOCK_TOKENS[serving.engine]
+    return math.ceil(held / block) * block
+
+
+def _activation_bytes(
+    shape: Shape, serving: Serving, layout: Layout, gpu: Gpu, sampler_bytes: float
+) -> tuple[float, float]:
+    """The peak of a full step on an early stage, and on the last, which also samples."""
+    tokens, sequences = engine_limits(serving, gpu)
+    value_bytes = activation_bytes(serving)
+    hidden = tokens * shape.hidden_size * value_bytes
+    mlp = tokens * shape.mlp_matrices * shape.ffn_size / mlp_ranks(serving, layout) * value_bytes
+    received = 2 * hidden if layout.pp > 1 else 0  # the hidden states and the residual
+    forward = _HIDDEN_COPIES * hidden + mlp
+    sampling = hidden + sequences * shape.vocab_size * (value_bytes + sampler_bytes)
+    return received + forward, received + max(forward, sampling)
+
+
+def _ranks(
+    model: Model, serving: Serving, layout: Layout, gpu: Gpu, known: dict[str, Any]
+) -> list[_Rank]:
+    """One for each stage. The model has a shape."""
+    shape = model.shape
+    if shape is None:
+        return []
+    early, last = _activation_bytes(shape, serving, layout, gpu, known["sampler_bytes"])
+    buffers_gib = known["tp_buffers_gib"] if layout.tp * layout.cp > 1 else 0
+    weights = stage_weight_bytes(model, shape, serving, layout)
+    return [
+        _Rank(
+            weights=weights[stage] / GIB,
+            activations=(last if stage == layout.pp - 1 else early) / GIB,
+            cuda_graphs=known["graph_gib"] + layers * known["graph_layer_gib"],
+            non_torch=known["non_torch_gib"] + buffers_gib,
+            token=layers * _layer_token_bytes(shape, serving, layout) / GIB,
+        )
+        for stage, layers in enumerate(stage_layers(shape.layers, layout.pp, serving.engine))
+    ]
+
+
+def _cache_gib(
+    rank: _Rank, serving: Serving, share: float, total_gib: float, context_gib: float
+) -> float:
+    """What the engine would give this rank's cache. It is negative where nothing is left."""
+    profiled = rank.weights + rank.activations + rank.non_torch
+    free = total_gib - context_gib - profiled - rank.cuda_graphs
+    if serving.engine == "trtllm":
+        return min(share * free, free)
+    if serving.engine == "sglang":
+        return min(share * (total_gib - context_gib - rank.non_torch) - rank.weights, free)
+    counted_graphs = rank.cuda_graphs if vllm_counts_graphs(serving) else 0
+    return min(share * total_gib - profiled - counted_graphs, free)
+
+
+def _breakdown(rank: _Rank, tokens: int, gpu: Gpu) -> dict[str, float]:
+    parts = {
+        "weights": rank.weights,
+        "activations": rank.activations,
+        "cuda_graphs": rank.cuda_graphs,
+        "non_torch": rank.non_torch,
+        "cache": tokens * rank.token,
+    }
+    return parts | {"outside_share": max(gpu.memory_gib - sum(parts.values()), 0)}
+
+
+def _by_reserve(weight_gib: float, reserve_gib: float, gpu: Gpu) -> str | None:
+    if weight_gib <= gpu.memory_gib - reserve_gib:
+        return None
+    return (
+        f"The weights take {weight_gib:.2f} GiB a GPU, and "
+        f"{max(gpu.memory_gib - reserve_gib, 0):.2f} GiB is usable "
+        f"({gpu.memory_gib:.2f} less a reserve of {reserve_gib:.2f})."
+    )
+
+
+def _without_shape(model: Model, serving: Serving, layout: Layout, gpu: Gpu) -> ReplicaMemory:
+    weight_gib, reserve_gib = weight_bytes(model, serving, layout) / GIB, serving.reserve_gib
+    if reserve_gib is None:
+        reserve_gib = DEFAULT_RESERVE_SHARE * gpu.memory_gib
+    misfit = _by_reserve(weight_gib, reserve_gib, gpu)
+    return ReplicaMemory(
+        weight_gib=weight_gib,
+        breakdown_gib={"weights": weight_gib},
+        reserve_gib=reserve_gib,
+        fits=misfit is None,
+        cache_tokens=None,
+        misfit=misfit,
+    )
+
+
+def replica_memory(
+    model: Model, serving: Serving, layout: Layout, gpu: Gpu, fit: constants.Fitted | None = None
+) -> ReplicaMemory:
+    """`fit` stands in for the fitted constants."""
+    if model.shape is None:
+        return _without_shape(model, serving, layout, gpu)
+    kinds = {"generation": gpu.generation, "engine": serving.engine}
+    known = constants.values("serving_memory", kinds, fit)
+    ranks, share = _ranks(model, serving, layout, gpu, known), memory_share(serving, layout, gpu)
+    total_gib = gpu.memory_gib - known["hidden_gib"]
+    rooms = [(r, _cache_gib(r, serving, share, total_gib, known["context_gib"])) for r in ranks]
+    block, needed = BLOCK_TOKENS[serving.engine], _needed_tokens(model.shape, serving, gpu)
+    tokens = block * max(min(int(gib / r.token / block) for r, gib in rooms if r.token), 0)
+
+    worst, reserve_gib = max(ranks, key=lambda rank: rank.weights), serving.reserve_gib
+    if reserve_gib is None:
+        spare_gib = min(gib - needed * rank.token for rank, gib in rooms)
+        reserve_gib = gpu.memory_gib - worst.weights - spare_gib
+    misfit = _by_reserve(worst.weights, reserve_gib, gpu)
+    if misfit and tokens and serving.reserve_gib is None:
+        misfit = (
+            f"The weights take {worst.weights:.2f} GiB a GPU and leave a cache of {tokens:,} "
+            f"tokens, but one longest request needs {needed:,}."
+        )
+    return ReplicaMemory(
+        weight_gib=worst.weights,
+        breakdown_gib=_breakdown(worst, tokens, gpu),
+        reserve_gib=reserve_gib,
+        fits=misfit is None,
+        cache_tokens=tokens,
+        misfit=misfit,
+    )

@@ -1,0 +1,96 @@
+"""The weights on one rank of each stage of a serving replica."""
+
+import math
+
+from rankplan.cost.serving.engines import VOCAB_MULTIPLE, activation_bytes
+from rankplan.spec.job import EngineName, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.model import Model, Quantization, Shape
+from rankplan.spec.precision import BYTES_PER_VALUE, Precision
+
+_USUAL_GROUP: dict[Precision, int] = {"int4": 128, "mxfp4": 32}
+_FP32_BYTES = 4
+
+
+def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
+    """Spare layers go before the last stage in vLLM, last in SGLang and first in TensorRT-LLM."""
+    each, spare = divmod(layers, pp)
+    end = {"vllm": pp - 1, "sglang": pp, "trtllm": spare}[engine]
+    return [each + (end - spare <= stage < end) for stage in range(pp)]
+
+
+def kv_heads_per_rank(shape: Shape, tp: int) -> int:
+    """Past one head a rank, the heads are copied."""
+    return math.ceil(shape.kv_heads / tp)
+
+
+def mlp_ranks(serving: Serving, layout: Layout) -> int:
+    """The ranks that share an MLP or a vocabulary. SGLang carves CP out of them for attention."""
+    return layout.tp * (layout.cp if serving.engine == "sglang" else 1)
+
+
+def padded_vocab(shape: Shape, engine: EngineName) -> int:
+    multiple = 1 if engine == "trtllm" else VOCAB_MULTIPLE
+    return math.ceil(shape.vocab_size / multiple) * multiple
+
+
+def stored_as(model: Model, precision: Precision) -> Quantization:
+    """The checkpoint's own format if it has this precision, and otherwise the usual one."""
+    if model.quantization and model.quantization.precision == precision:
+        return model.quantization
+    return Quantization(precision=precision, method="", group_size=_USUAL_GROUP.get(precision))
+
+
+def _scale_bytes(stored: Quantization, weights: float, rows: float) -> float:
+    if BYTES_PER_VALUE[stored.precision] >= 2:
+        return 0
+    if stored.block_size:
+        return _FP32_BYTES * weights / stored.block_size**2
+    if not stored.group_size:
+        return _FP32_BYTES * rows
+    if stored.precision in ("fp8", "mxfp4"):
+        return weights / stored.group_size  # an 8-bit scale
+    # A 16-bit scale, and a zero point as wide as a weight.
+    return (2 + BYTES_PER_VALUE[stored.precision]) * weights / stored.group_size
+
+
+def _layer_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> float:
+    query = shape.query_size / layout.tp
+    kv = kv_heads_per_rank(shape, layout.tp) * shape.head_size
+    ffn = shape.ffn_size / mlp_ranks(serving, layout)
+    weights = shape.hidden_size * (2 * query + 2 * kv + shape.mlp_matrices * ffn)
+    rows = query + 2 * kv + (shape.mlp_matrices - 1) * ffn + 2 * shape.hidden_size
+
+    stored, plain_bytes = stored_as(model, serving.precision), activation_bytes(serving)
+    converted = weights * BYTES_PER_VALUE[serving.precision] + _scale_bytes(stored, weights, rows)
+    plain = stored.unquantized_share * weights + shape.layer_vector_parameters
+    return (1 - stored.unquantized_share) * converted + plain * plain_bytes
+
+
+def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
+    """One table of sines and cosines a rank, for every position that the model states."""
+    if shape.outer_parameters > 2 * shape.hidden_size:  # learned positions instead
+        return 0
+    value_bytes = activation_bytes(serving) if serving.engine == "vllm" else _FP32_BYTES
+    return (model.max_context or 0) * shape.head_size * value_bytes
+
+
+def stage_weight_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> list[float]:
+    layer_bytes = _layer_bytes(model, shape, serving, layout)
+    rows = padded_vocab(shape, serving.engine) / mlp_ranks(serving, layout)
+    table_bytes = rows * shape.hidden_size * activation_bytes(serving)
+
+    stages = [n * layer_bytes for n in stage_layers(shape.layers, layout.pp, serving.engine)]
+    stages[0] += table_bytes + shape.outer_parameters * activation_bytes(serving)
+    if layout.pp > 1 or not shape.tied_embeddings:
+        stages[-1] += table_bytes
+    stated_over_counted = model.parameters / shape.parameters
+    rotary_bytes = _rotary_bytes(model, shape, serving)
+    return [stated_over_counted * each + rotary_bytes for each in stages]
+
+
+def weight_bytes(model: Model, serving: Serving, layout: Layout) -> float:
+    """The weights on the rank that holds most."""
+    if model.shape is None:
+        return model.parameters * BYTES_PER_VALUE[serving.precision] / layout.tp / layout.pp
+    return max(stage_weight_bytes(model, model.shape, serving, layout))
