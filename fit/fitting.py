@@ -1,5 +1,6 @@
 """Fit a table's constants to measurements, within their ranges and drawn towards their priors."""
 
+import csv
 import importlib.util
 from pathlib import Path
 
@@ -7,7 +8,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import rankplan
+from rankplan import catalog
 from rankplan.cost import constants
+from rankplan.cost.collectives import rate_on
+from rankplan.units import US
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 NOISE = 0.04  # a log error beyond this counts linearly, so that odd runs do not steer the fit
@@ -20,6 +24,19 @@ def scorer(shared=SHARED):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def one_node_collectives(shared, library):
+    """(kind, bytes, the link's rate, measured seconds) for the GPUs that sit on an NVSwitch."""
+    runs = []
+    with (shared / "measurements/collectives.csv").open() as file:
+        for row in csv.DictReader(file):
+            product, _, wiring = row["system"].partition(" ")
+            if wiring == "NVSwitch" and row["impl"].startswith(library) and int(row["bytes"]):
+                kind = row["op"].replace("alltoall", "all_to_all")
+                rate = rate_on(catalog.find_gpu(product).intra_node, int(row["ranks"]))
+                runs.append((kind, int(row["bytes"]), rate, float(row["time_us"]) * US))
+    return runs
 
 
 def unknowns(table, kinds, names=None):
@@ -86,7 +103,7 @@ def stacked(values):
         )
     if isinstance(first, dict):
         return {key: stacked([each[key] for each in values]) for key in first}
-    if isinstance(first, list):
+    if isinstance(first, list | tuple):
         return [stacked(column) for column in zip(*values, strict=True)]
     if isinstance(first, np.ndarray | np.generic):
         return np.hstack(values)

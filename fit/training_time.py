@@ -1,6 +1,5 @@
 """Fit the training time model to published runs: python fit/training_time.py"""
 
-import csv
 import itertools
 from collections import defaultdict
 
@@ -8,9 +7,8 @@ import fitting
 import numpy as np
 from msgspec.structs import replace
 
-from rankplan import catalog
 from rankplan.cost import constants
-from rankplan.cost.collectives import Protocol, pattern_s, rate_on
+from rankplan.cost.collectives import Protocol, pattern_s
 from rankplan.cost.training.case import Constants, case_of, kinds_of
 from rankplan.cost.training.stages import telling_stages
 from rankplan.cost.training.step import step_time_s, work_of
@@ -26,15 +24,7 @@ FROM_COLLECTIVES = ("collective_start_us", "collective_ramp", "collective_ranks_
 
 
 def fit_collectives(shared):
-    """The one-node NCCL rows of GPUs that sit on an NVSwitch."""
-    runs = []
-    with (shared / "measurements/collectives.csv").open() as file:
-        for row in csv.DictReader(file):
-            product, _, wiring = row["system"].partition(" ")
-            if wiring == "NVSwitch" and row["impl"].startswith("nccl") and int(row["bytes"]):
-                kind = row["op"].replace("alltoall", "all_to_all")
-                rate = rate_on(catalog.find_gpu(product).intra_node, int(row["ranks"]))
-                runs.append((kind, int(row["bytes"]), rate, float(row["time_us"]) * US))
+    runs = fitting.one_node_collectives(shared, "nccl")
 
     def log_errors(trial):
         start_us, *others = (trial[name][constants.ANY] for name in FROM_COLLECTIVES)

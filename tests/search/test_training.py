@@ -61,9 +61,9 @@ def test_virtual_stages_divide_the_bubble():
         parts = pinned(job, pp=4, virtual_stages=chunks)["time_breakdown_s"]
         micro_batches = 256 / 8
         expected = (4 - 1) / (chunks * micro_batches)
-        assert parts["bubble"] / (parts["compute"] + parts["pp"]) == pytest.approx(
-            expected, rel=0.1
-        )
+        assert parts["bubble"] / (
+            parts["compute"] + parts["launch"] + parts["pp"]
+        ) == pytest.approx(expected, rel=0.1)
 
 
 def test_a_slow_network_exposes_sharded_weights():

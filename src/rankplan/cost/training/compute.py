@@ -4,6 +4,7 @@ import numpy as np
 
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.case import FULL, SELECTIVE, Case, Layouts
+from rankplan.cost.training.memory_facts import habits_of
 from rankplan.spec.frameworks import padded_vocab
 from rankplan.spec.value import Value
 from rankplan.units import GB, TERA
@@ -122,10 +123,11 @@ def layer_time(case: Case, layouts: Layouts) -> LayerTime:
     attention = _attention_time(case, layouts)
     linears = _layer_linears(case, layouts)
     whole = sum(linears, attention + Pass(touched_s, 1.5 * touched_s))
-    # With flash attention there are no scores to drop, and selective recomputation repeats
-    # the cheap operations instead.
-    selective_s = touched_s if case.training.flash_attention else attention.forward_s
     full_s = whole.forward_s - (case.training.framework in STOPS_EARLY) * linears[-1].forward_s
+    selective_s = {
+        "attention": 0 if case.training.flash_attention else attention.forward_s,
+        "alternate_layers": full_s / 2,
+    }.get(habits_of(case).selective, touched_s + linears[1].forward_s + linears[2].forward_s / 2)
     again_s = (layouts.recompute == FULL) * full_s + (layouts.recompute == SELECTIVE) * selective_s
     return LayerTime(whole, attention, again_s)
 

@@ -62,7 +62,9 @@ class _Slowest(Value, frozen=True):
 
 def _slowest(case: Case, stages: Sequence[Stage], layer: LayerTime, head: Pass) -> _Slowest:
     layer_s = layer.whole.total_s + layer.recompute_s
-    layers, heads, most_s = 0, 0, 0.0
+    layers: Num = 0
+    heads: Num = 0
+    most_s: Num = 0.0
     for stage in stages:
         stage_s = stage.layers * layer_s + stage.has_head * head.total_s
         slower = stage_s > most_s

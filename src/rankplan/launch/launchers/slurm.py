@@ -10,7 +10,7 @@ from rankplan.launch.launchers.slurm_shape import shape_options, shares_nodes
 from rankplan.launch.program import Replica, TrainingRun
 from rankplan.launch.shell import render
 from rankplan.spec.job import Launch
-from rankplan.spec.plan import Outcome
+from rankplan.spec.plan import Outcome, PlanRecord
 
 
 def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
@@ -46,9 +46,14 @@ def _job(outcome: Outcome, launch: Launch) -> dict[str, object]:
     return {
         "options": options + shape_options(outcome),
         "shared": shares_nodes(outcome),
-        "plan_id": hashlib.sha256(msgspec.json.encode(outcome.record)).hexdigest()[:16],
+        "plan_id": hashlib.sha256(_as_read_back(outcome.record)).hexdigest()[:16],
         "planner": sys.executable,
     }
+
+
+def _as_read_back(record: PlanRecord) -> bytes:
+    """Reading a plan turns a float field's 2 into 2.0, which must not change its id."""
+    return msgspec.json.encode(msgspec.json.decode(msgspec.json.encode(record), type=PlanRecord))
 
 
 def _sbatch_quoted(text: str) -> str:
