@@ -1,0 +1,120 @@
+"""Fit the serving latency model to published load tests: python fit/serving_latency.py"""
+
+from collections import defaultdict
+
+import fitting
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan.cost import constants
+from rankplan.cost.collectives import Protocol, pattern_s
+from rankplan.cost.fabric import island_link
+from rankplan.cost.serving.load import at_concurrency, most_concurrency
+from rankplan.cost.serving.memory import replica_memory
+from rankplan.cost.serving.replica import Links, Replica, kinds_of
+from rankplan.readers.job import read_job
+from rankplan.spec.layout import Layout
+from rankplan.units import MS, US
+
+TABLE = "serving"
+FROM_COLLECTIVES = ("all_reduce_start_us", "all_reduce_ramp")
+# TTFT is far noisier than the others, and must not bend the constants that they share.
+QUANTITIES = {"tpot_ms": 1.0, "output_tokens_per_s": 0.6, "ttft_ms": 0.2}
+
+
+def fit_all_reduce(shared):
+    runs = fitting.one_node_collectives(shared, "vllm")
+
+    def log_errors(trial):
+        start_us, ramp = (trial[name][constants.ANY] for name in FROM_COLLECTIVES)
+        protocol = Protocol(start_us * US, ramp)
+        return np.log(
+            np.hstack([pattern_s(k, "ring", n, rate, protocol) / s for k, n, rate, s in runs])
+        )
+
+    free = [(name, constants.ANY) for name in FROM_COLLECTIVES]
+    return fitting.fit(TABLE, free, log_errors, np.ones(len(runs)))
+
+
+def replica_of(job):
+    """Every published run is one replica on one node."""
+    hardware, layout = job.hardware, Layout(tp=job.pins.tp, cp=1, pp=job.pins.pp, dp=1)
+    on_nvlink = layout.tp <= hardware.island_gpus
+    link = island_link(hardware, layout.tp) if on_nvlink else hardware.pcie
+    return Replica(
+        shape=job.model.shape,
+        serving=job.workload,
+        layout=layout,
+        gpu=hardware.gpu,
+        links=Links(tp=link, tp_on_nvlink=on_nvlink, cp=link, pp=link),
+        cache_tokens=replica_memory(job.model, job.workload, layout, hardware.gpu).cache_tokens,
+        constants={},
+    )
+
+
+class Runs:
+    """The load tests, stacked so that one pass of the formulas predicts many."""
+
+    def __init__(self, shared):
+        score = fitting.scorer(shared)
+        alike = defaultdict(list)
+        for row in score.read_rows(shared / "measurements/serving.csv"):
+            # The formulas branch on these, so they cannot be arrays.
+            keys = ("model", "gpu", "engine", "engine_version", "precision", "kv_precision")
+            alike[*(row.get(key) for key in keys), "concurrency" in row].append(row)
+        self.rows = [row for rows in alike.values() for row in rows]
+        self.batches = [
+            fitting.stacked([replica_of(read_job(score.job_for(row))) for row in rows])
+            for rows in alike.values()
+        ]
+        self.sizes = [len(rows) for rows in alike.values()]
+        self.measured = np.array(
+            [[row.get(key, np.nan) for row in self.rows] for key in QUANTITIES]
+        )
+        self.models = np.array([row["model"] for row in self.rows])
+
+    def predict(self, fitted):
+        """By quantity, trial and run."""
+        found = []
+        for replica, size in zip(self.batches, self.sizes, strict=True):
+            kinds = kinds_of(replica.gpu, replica.serving)
+            replica = replace(replica, constants=constants.values(TABLE, kinds, fitted))
+            given = replica.serving.concurrency
+            load = at_concurrency(replica, most_concurrency(replica) if given is None else given)
+            figures = load.tpot_s / MS, load.output_tokens_per_s, load.ttft_s / MS
+            found.append(np.broadcast_arrays(*figures, np.zeros((1, size)))[:-1])
+        return np.concatenate(found, axis=2)
+
+    def fit(self, fixed, used):
+        quantity, run = np.nonzero(~np.isnan(self.measured) & used)
+
+        def log_errors(trial):
+            return np.log(self.predict(trial)[quantity, :, run].T / self.measured[quantity, run])
+
+        series = [f"{row['dataset']} {row['engine']} {row['gpu']}" for row in self.rows]
+        weights = fitting.set_weights(series)[run] * np.array(list(QUANTITIES.values()))[quantity]
+        firsts = np.cumsum(self.sizes) - self.sizes
+        kinds = [
+            kinds_of(r.gpu, r.serving)
+            for r, at in zip(self.batches, firsts, strict=True)
+            if used[at]
+        ]
+        names = [name for name in constants.described(TABLE) if name not in fixed]
+        return fitting.fit(TABLE, fitting.unknowns(TABLE, kinds, names), log_errors, weights, fixed)
+
+
+def left_out_predictions(shared):
+    """Each run's figures by constants that were fitted without its model."""
+    runs, fixed, found = Runs(shared), fit_all_reduce(shared), {}
+    for model in np.unique(runs.models):
+        figures = runs.predict(runs.fit(fixed, runs.models != model))[:, 0].T.tolist()
+        for row, predicted in zip(runs.rows, figures, strict=True):
+            if row["model"] == model:
+                found[row["id"]] = dict(zip(QUANTITIES, predicted, strict=True))
+    return found
+
+
+if __name__ == "__main__":
+    all_runs = Runs(fitting.SHARED)
+    best = all_runs.fit(fit_all_reduce(fitting.SHARED), np.ones(len(all_runs.rows), dtype=bool))
+    fitting.write(TABLE, best, "serving_latency.py")

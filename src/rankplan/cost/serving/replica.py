@@ -1,0 +1,39 @@
+"""The inputs of the serving latency model."""
+
+from rankplan.cost import constants
+from rankplan.cost.collectives import Num
+from rankplan.spec.hardware import Gpu, Link
+from rankplan.spec.job import Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.model import Shape
+from rankplan.spec.value import Value
+
+
+class Links(Value, frozen=True, kw_only=True):
+    """The slowest link that each kind of a replica's groups spans."""
+
+    tp: Link
+    tp_on_nvlink: bool  # on one island of a node, where the engine's own all-reduce runs
+    cp: Link
+    pp: Link
+
+
+class Replica(Value, frozen=True, kw_only=True):
+    """One replica. The GPU's rates are known."""
+
+    shape: Shape
+    serving: Serving
+    layout: Layout
+    gpu: Gpu
+    links: Links
+    cache_tokens: Num
+    constants: dict[str, Num]  # see data/serving.toml
+
+
+def kinds_of(gpu: Gpu, serving: Serving) -> dict[str, str | None]:
+    """What the constants may differ by."""
+    return {"generation": gpu.generation, "engine": serving.engine}
+
+
+def constants_of(gpu: Gpu, serving: Serving) -> dict[str, Num]:
+    return constants.values("serving", kinds_of(gpu, serving))
