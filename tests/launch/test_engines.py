@@ -6,7 +6,7 @@ from launch.jobs import planned_ranks, serving, two_gpu_nodes, value, written
 from msgspec.structs import replace
 
 import rankplan
-from rankplan.launch.frameworks import sglang
+from rankplan.launch.frameworks import sglang, vllm
 from rankplan.spec.layout import Layout
 
 ONE = {"tp": 1, "dp": 1}
@@ -64,8 +64,26 @@ def test_sglang_counts_cp_inside_its_tp_size():
     assert (value(words, "--tp-size"), value(words, "--attn-cp-size")) == ("8", "4")
 
 
+def test_vllm_splits_the_cache_inside_its_tp_size():
+    outcome = rankplan.plan(serving({"tp": 8, "dp": 1})).outcome
+    placement = replace(outcome.placement, layout=Layout(tp=4, cp=2, pp=1, dp=1))
+    job = outcome.job
+    (replica,) = vllm.describe(replace(outcome, placement=placement), job.workload, job.launch)
+    names = ("--tensor-parallel-size", "--decode-context-parallel-size")
+    assert [value(words_of(replica.head), name) for name in names] == ["8", "2"]
+
+
+@pytest.mark.parametrize(
+    ("serve", "share"),
+    [({}, "0.92"), ({"engine_version": "0.19.0"}, "0.9"), ({"memory_utilization": 0.8}, "0.8")],
+)
+def test_vllm_is_given_the_share_that_the_plan_assumed(serve, share):
+    (replica,) = replicas_of(serving(ONE, **serve))
+    assert value(words_of(replica.head), "--gpu-memory-utilization") == share
+
+
 def test_sglangs_static_share_leaves_room_to_work_in():
-    assert "--mem-fraction-static" not in sglang_words(ONE)
+    assert 10 <= (1 - float(value(sglang_words(ONE), "--mem-fraction-static"))) * 80 <= 15
     share = float(value(sglang_words(ONE, memory_utilization=0.9), "--mem-fraction-static"))
     assert 10 <= (0.9 - share) * 80 <= 15
 

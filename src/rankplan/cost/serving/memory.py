@@ -65,7 +65,8 @@ class _Rank(Value, frozen=True, kw_only=True):
 
 def _layer_token_bytes(shape: Shape, serving: Serving, layout: Layout) -> float:
     values = 2 * kv_heads_per_rank(shape, layout.tp) * shape.head_size
-    return values * BYTES_PER_VALUE[serving.kv_precision] / layout.cp
+    shards = 1 if serving.engine == "sglang" else layout.cp  # its CP ranks each keep every token
+    return values * BYTES_PER_VALUE[serving.kv_precision] / shards
 
 
 def kv_bytes_per_token(shape: Shape, serving: Serving, layout: Layout) -> float:
@@ -109,7 +110,7 @@ def _activation_bytes(
 def _ranks(
     model: Model, serving: Serving, layout: Layout, gpu: Gpu, known: dict[str, Any]
 ) -> list[_Rank]:
-    """One for each stage. The model has a shape."""
+    """One for each stage, and none for a model without a shape."""
     shape = model.shape
     if shape is None:
         return []

@@ -21,16 +21,24 @@ def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
 
 def kv_heads_per_rank(shape: Shape, tp: int) -> int:
     """Past one head a rank, the heads are copied."""
-    return math.ceil(shape.kv_heads / tp)
+    return -(-shape.kv_heads // tp)
 
 
 def mlp_ranks(serving: Serving, layout: Layout) -> int:
-    """The ranks that share an MLP or a vocabulary. SGLang carves CP out of them for attention."""
-    return layout.tp * (layout.cp if serving.engine == "sglang" else 1)
+    """The ranks that share an MLP or a vocabulary. vLLM and SGLang carve CP out of these."""
+    return layout.tp * (1 if serving.engine == "trtllm" else layout.cp)
 
 
-def padded_vocab(shape: Shape, engine: EngineName) -> int:
-    multiple = 1 if engine == "trtllm" else VOCAB_MULTIPLE
+def query_ranks(serving: Serving, layout: Layout) -> int:
+    """The ranks that share out the query heads."""
+    return layout.tp * (layout.cp if serving.engine == "vllm" else 1)
+
+
+def padded_vocab(shape: Shape, engine: EngineName, ranks: int) -> int:
+    """vLLM alone does not pad further where the ranks need it."""
+    multiple = ranks if engine == "trtllm" else VOCAB_MULTIPLE
+    if engine == "sglang" and padded_vocab(shape, "vllm", ranks) % ranks:
+        multiple *= ranks
     return math.ceil(shape.vocab_size / multiple) * multiple
 
 
@@ -55,7 +63,7 @@ def _scale_bytes(stored: Quantization, weights: float, rows: float) -> float:
 
 
 def _layer_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> float:
-    query = shape.query_size / layout.tp
+    query = shape.query_size / query_ranks(serving, layout)
     kv = kv_heads_per_rank(shape, layout.tp) * shape.head_size
     ffn = shape.ffn_size / mlp_ranks(serving, layout)
     weights = shape.hidden_size * (2 * query + 2 * kv + shape.mlp_matrices * ffn)
@@ -67,9 +75,14 @@ def _layer_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -
     return (1 - stored.unquantized_share) * converted + plain * plain_bytes
 
 
+def _position_parameters(shape: Shape) -> int:
+    """What lies outside the layers and is too large to be the final norm."""
+    return max(shape.outer_parameters - 2 * shape.hidden_size, 0)
+
+
 def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
     """One table of sines and cosines a rank, for every position that the model states."""
-    if shape.outer_parameters > 2 * shape.hidden_size:  # learned positions instead
+    if _position_parameters(shape):
         return 0
     value_bytes = activation_bytes(serving) if serving.engine == "vllm" else _FP32_BYTES
     return (model.max_context or 0) * shape.head_size * value_bytes
@@ -77,11 +90,13 @@ def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
 
 def stage_weight_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> list[float]:
     layer_bytes = _layer_bytes(model, shape, serving, layout)
-    rows = padded_vocab(shape, serving.engine) / mlp_ranks(serving, layout)
-    table_bytes = rows * shape.hidden_size * activation_bytes(serving)
+    ranks, plain_bytes = mlp_ranks(serving, layout), activation_bytes(serving)
+    rows = padded_vocab(shape, serving.engine, ranks) / ranks
+    table_bytes = rows * shape.hidden_size * plain_bytes
 
     stages = [n * layer_bytes for n in stage_layers(shape.layers, layout.pp, serving.engine)]
-    stages[0] += table_bytes + shape.outer_parameters * activation_bytes(serving)
+    stages[0] += table_bytes + _position_parameters(shape) * plain_bytes
+    stages[-1] += (shape.outer_parameters - _position_parameters(shape)) * plain_bytes
     if layout.pp > 1 or not shape.tied_embeddings:
         stages[-1] += table_bytes
     stated_over_counted = model.parameters / shape.parameters

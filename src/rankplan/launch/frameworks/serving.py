@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from rankplan.cost.serving.engines import memory_share
 from rankplan.errors import InputError
 from rankplan.launch.flags import flag, flag_name
 from rankplan.launch.hosts import bindings_by_host, describe_host
@@ -127,6 +128,13 @@ def kv_dtype(serving: Serving, known: Mapping[Precision, str], engine: str) -> s
             remedy=f"Use one of {', '.join(known)}, or remove the launch section.",
         )
     return known[serving.kv_precision]
+
+
+def assumed_share(outcome: Outcome, serving: Serving) -> float | None:
+    """The engine's memory setting, if the plan rests on one. Defaults change between releases."""
+    if outcome.job.model.shape is None and serving.memory_utilization is None:
+        return None
+    return memory_share(serving, placed_layout(outcome), outcome.job.hardware.gpu)
 
 
 def longest_request(serving: Serving) -> int:

@@ -1,13 +1,14 @@
 """SGLang's arguments, as sglang/srt/arg_groups/ reads them. Each replica is its own server."""
 
-import math
 from collections.abc import Iterator
 
+from rankplan.cost.serving.engines import sglang_working_gib
 from rankplan.errors import InputError
 from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
+    assumed_share,
     beyond_context,
     kv_dtype,
     longest_request,
@@ -128,15 +129,10 @@ def _context_tokens(model: Model, serving: Serving) -> int:
 
 def _static_memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
     """The share for weights and cache alone: the job's share, less what SGLang works in."""
-    if serving.memory_utilization is None:
+    if (share := assumed_share(outcome, serving)) is None:
         return
-    memory_gib = outcome.job.hardware.gpu.memory_gib
-    # About SGLang's own reserve (memory_hook.py): a base, a prefill chunk and CUDA graphs.
-    chunk_tokens = 4096 if memory_gib < 60 else 8192 if memory_gib < 160 else 16384
-    working_mib = 512 + 1.5 * chunk_tokens + 128 * placed_layout(outcome).replica_gpus + 1024
-    working_gib = max(working_mib / 1024, 10 if memory_gib > 60 else 0)
-    share = math.floor(1000 * (serving.memory_utilization - working_gib / memory_gib)) / 1000
     if share <= 0:
+        working_gib = sglang_working_gib(serving, placed_layout(outcome), outcome.job.hardware.gpu)
         raise InputError(
             f"SGLang works in about {working_gib:.0f} GiB, which leaves nothing for the weights",
             place="serve.memory_utilization",

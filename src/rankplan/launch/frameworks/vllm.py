@@ -6,6 +6,7 @@ from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
+    assumed_share,
     beyond_context,
     kv_dtype,
     longest_request,
@@ -39,6 +40,8 @@ _LAYOUT_FLAGS = {
     "-tp": "tp",
     "--prefill-context-parallel-size": "cp",
     "-pcp": "cp",
+    "--decode-context-parallel-size": "cp",
+    "-dcp": "cp",
     "--pipeline-parallel-size": "pp",
     "-pp": "pp",
     "--data-parallel-size": "dp",
@@ -62,7 +65,7 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
     model = outcome.job.model
     command, first_port = split_port(launch.command, _FIRST_PORT)
     words, revision = _with_model(command, model, serving, launch)
-    common = (*revision, *_degrees(placed_layout(outcome)), *_memory(model, serving))
+    common = (*revision, *_degrees(placed_layout(outcome)), *_memory(outcome, serving))
     env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if beyond_context(model, serving) else {}
 
     def program(seat: Seat) -> Program:
@@ -96,13 +99,14 @@ def _with_model(
 
 
 def _degrees(layout: Layout) -> Iterator[Flag]:
-    yield flag("--tensor-parallel-size", layout.tp)
+    yield flag("--tensor-parallel-size", layout.tp * layout.cp)  # CP is carved out of this group
     yield flag("--pipeline-parallel-size", layout.pp)
     if layout.cp > 1:
-        yield flag("--prefill-context-parallel-size", layout.cp)
+        yield flag("--decode-context-parallel-size", layout.cp)  # prefill CP needs an MLA model
 
 
-def _memory(model: Model, serving: Serving) -> Iterator[Flag]:
+def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
+    model = outcome.job.model
     if serving.precision in DTYPES:
         yield flag("--dtype", DTYPES[serving.precision])
     elif serving.precision in _ON_LOAD and not model.quantization:
@@ -110,8 +114,8 @@ def _memory(model: Model, serving: Serving) -> Iterator[Flag]:
         yield flag("--quantization", serving.precision, rivals=("-q",))
     yield flag("--kv-cache-dtype", kv_dtype(serving, _KV_DTYPES, "vLLM"))
     yield flag("--max-model-len", longest_request(serving))
-    if serving.memory_utilization is not None:
-        yield flag("--gpu-memory-utilization", serving.memory_utilization)
+    if (share := assumed_share(outcome, serving)) is not None:
+        yield flag("--gpu-memory-utilization", share)
 
 
 def _nodes(seat: Seat) -> tuple[str | Variable, ...]:

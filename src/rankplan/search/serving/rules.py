@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from rankplan.cost.serving.engines import activation_bytes
-from rankplan.cost.serving.weights import kv_heads_per_rank, mlp_ranks, padded_vocab, stored_as
+from rankplan.cost.serving.weights import (
+    kv_heads_per_rank,
+    mlp_ranks,
+    padded_vocab,
+    query_ranks,
+    stored_as,
+)
 from rankplan.spec.hardware import Gpu
 from rankplan.spec.job import EngineName, Serving
 from rankplan.spec.layout import Layout
@@ -32,13 +38,30 @@ def _head_faults(model: Model, tp: int) -> Iterator[str]:
         yield f"TP {tp} and the {model.shape.kv_heads} KV heads do not divide each other."
 
 
+def _context_faults(
+    model: Model, serving: Serving, layout: Layout, gpu: Gpu | None
+) -> Iterator[str]:
+    if serving.engine == "sglang":
+        if gpu and gpu.generation == "cdna3":
+            yield "SGLang has no CP for dense models on AMD GPUs."
+        return
+    ranks = layout.tp * layout.cp
+    if model.heads and model.heads % ranks:
+        yield f"TP × CP, {ranks}, does not divide the {model.heads} heads."
+    if serving.engine == "vllm" and model.shape and layout.tp < model.shape.kv_heads:
+        yield (
+            f"vLLM's CP splits only a cache that TP would copy, so it needs a TP of at least the "
+            f"{model.shape.kv_heads} KV heads."
+        )
+
+
 def _width_faults(shape: Shape, serving: Serving, layout: Layout) -> Iterator[str]:
     ranks = mlp_ranks(serving, layout)
     split = f"TP {ranks}" if ranks == layout.tp else f"TP × CP, {ranks},"
     if shape.ffn_size % ranks:
         yield f"{split} does not divide the intermediate size, {shape.ffn_size}."
-    vocab = padded_vocab(shape, serving.engine)
-    if vocab % ranks and serving.engine != "trtllm":  # which pads to a multiple of TP
+    vocab = padded_vocab(shape, serving.engine, ranks)
+    if vocab % ranks:
         yield f"{split} does not divide the padded vocabulary, {vocab}."
 
 
@@ -49,7 +72,7 @@ def _scale_faults(model: Model, shape: Shape, serving: Serving, layout: Layout) 
     if not size or stored is not model.quantization or stored.method == "bitsandbytes":
         return
     slices = {"intermediate size": (shape.ffn_size, mlp_ranks(serving, layout))}
-    slices["attention width"] = (shape.query_size, layout.tp)
+    slices["attention width"] = (shape.query_size, query_ranks(serving, layout))
     if stored.block_size:  # a block also spans outputs
         kv_ranks = shape.kv_heads // kv_heads_per_rank(shape, layout.tp)
         slices["KV width"] = (shape.kv_size, kv_ranks)
@@ -79,6 +102,8 @@ def start_faults(
 ) -> list[str]:
     """A sentence for each rule that is broken. A rule about something unknown is passed."""
     faults = list(_head_faults(model, layout.tp))
+    if layout.cp > 1 and not faults:
+        faults += _context_faults(model, serving, layout, gpu)
     if model.shape and not faults:
         faults += _width_faults(model.shape, serving, layout)
         faults += _scale_faults(model, model.shape, serving, layout)
