@@ -65,7 +65,7 @@ def test_sglang_counts_cp_inside_its_tp_size():
 
 
 def test_vllm_splits_the_cache_inside_its_tp_size():
-    outcome = rankplan.plan(serving({"tp": 8, "dp": 1})).outcome
+    outcome = replicas_of(serving({"tp": 8, "dp": 1}))[0].outcome
     placement = replace(outcome.placement, layout=Layout(tp=4, cp=2, pp=1, dp=1))
     job = outcome.job
     (replica,) = vllm.describe(replace(outcome, placement=placement), job.workload, job.launch)
