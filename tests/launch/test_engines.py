@@ -123,7 +123,7 @@ def test_a_request_beyond_the_context_is_a_warning(engine, variable):
     [
         ({"command": "--tp-size 2"}, {}, "launch.command"),
         ({}, {"kv_precision": "int8"}, "serve.kv_precision"),
-        ({}, {"memory_utilization": 0.1}, "serve.memory_utilization"),
+        ({}, {"memory_utilization": 0.1, "reserve_gib": 12}, "serve.memory_utilization"),
     ],
 )
 def test_what_sglang_cannot_start_is_refused(launch, serve, place):
