@@ -37,7 +37,7 @@ def replica_of(tp=2, pp=1, cp=1, cache_tokens=10**6, link=None, **serve):
 
 
 def simulated(replica, concurrency, room, steps=3000):
-    """Mean time in the queue, mean TPOT and requests a second. Answers vary, so none keep in step."""
+    """Mean time in the queue, mean TPOT and requests a second, with answers of varied length."""
     rng, now, done = random.Random(0), 0.0, []
     step = np.array(
         [[step_s(replica, Batch(decoding=n, prompts=k)) for k in range(4)] for n in range(room + 1)]
@@ -97,7 +97,10 @@ def test_cp_shortens_a_long_prompt_and_pcie_lengthens_it():
     plain = replica_of(input_tokens=100_000)
     ttft_s = at_concurrency(plain, 1).ttft_s
     assert at_concurrency(replace(plain, layout=replace(plain.layout, cp=4)), 1).ttft_s < ttft_s / 3
-    assert at_concurrency(replica_of(input_tokens=100_000, link="pcie"), 1).ttft_s > 1.3 * ttft_s
+    slow = replica_of(input_tokens=100_000, link="pcie")
+    reduced_gb = 2 * 32 * 100_000 * 4096 * 2 / 1e9
+    added_s = reduced_gb / slow.links.tp.bandwidth_gb_s - reduced_gb / plain.links.tp.bandwidth_gb_s
+    assert at_concurrency(slow, 1).ttft_s - ttft_s == pytest.approx(added_s, rel=0.2)
 
 
 def test_a_mix_of_lengths_costs_more_than_its_mean():

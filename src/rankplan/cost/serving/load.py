@@ -6,8 +6,8 @@ A fixed number of requests is in flight, and each is replaced when it ends. Figu
 import numpy as np
 
 from rankplan.cost.collectives import Num
+from rankplan.cost.serving.engines import engine_limits
 from rankplan.cost.serving.floor import pipeline_utilization
-from rankplan.cost.serving.memory import engine_limits
 from rankplan.cost.serving.replica import Replica
 from rankplan.cost.serving.step import Batch, mean_context_tokens, step_s
 from rankplan.spec.value import Value

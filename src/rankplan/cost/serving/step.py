@@ -5,8 +5,9 @@ import numpy as np
 from rankplan.cost import constants
 from rankplan.cost.collectives import Num, Protocol, pattern_s, rate_on
 from rankplan.cost.serving.floor import ACTIVATION_BYTES
-from rankplan.cost.serving.memory import held_tokens, kv_heads_per_rank
+from rankplan.cost.serving.memory import held_tokens
 from rankplan.cost.serving.replica import Replica
+from rankplan.cost.serving.weights import kv_heads_per_rank, mlp_ranks
 from rankplan.spec.precision import BYTES_PER_VALUE
 from rankplan.spec.value import Value
 from rankplan.units import GB, TERA, US
@@ -68,7 +69,8 @@ def _attention_s(replica: Replica, batch: Batch) -> Num:
     )
     attention_flops_s = flops_s / tuned["matmul_efficiency"] * tuned["attention_efficiency"]
     prompts_s = batch.prompts * 4 * pairs * shape.query_size / layout.tp / attention_flops_s
-    return (cache_s + prompts_s) / layout.cp
+    copied = replica.serving.engine == "sglang"  # its CP ranks each keep every token
+    return cache_s / (1 if copied else layout.cp) + prompts_s / layout.cp
 
 
 def _nccl() -> Protocol:
@@ -83,17 +85,18 @@ def _traffic_s(replica: Replica, stream_bytes: Num) -> Num:
         np.where(links.tp_on_nvlink, tuned["all_reduce_start_us"] * US, nccl.start_s),
         np.where(links.tp_on_nvlink, tuned["all_reduce_ramp"], nccl.ramp),
     )
-    reduce_s = pattern_s("all_reduce", "ring", stream_bytes, rate_on(links.tp, layout.tp), protocol)
+    ranks = mlp_ranks(replica.serving, layout)
+    link = links.cp if np.any(ranks > layout.tp) else links.tp
+    reduce_s = pattern_s("all_reduce", "ring", stream_bytes, rate_on(link, ranks), protocol)
     exchange_s = pattern_s(
-        "all_to_all", "all_to_all", stream_bytes / layout.tp, rate_on(links.cp, layout.cp), nccl
+        "all_to_all", "all_to_all", stream_bytes / ranks, rate_on(links.cp, layout.cp), nccl
     )
-    return 2 * (
-        reduce_s * tuned["all_reduce_wait"] * (layout.tp > 1) + exchange_s * (layout.cp > 1)
-    )
+    return 2 * (reduce_s * tuned["all_reduce_wait"] * (ranks > 1) + exchange_s * (layout.cp > 1))
 
 
 def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
-    shape, tp, tuned = replica.shape, replica.layout.tp, replica.constants
+    shape, tuned = replica.shape, replica.constants
+    tp = mlp_ranks(replica.serving, replica.layout)
     kv = 2 * shape.hidden_size * shape.head_size
     weights = (shape.layer_matrix_parameters - kv * shape.kv_heads) / tp + kv * kv_heads_per_rank(
         shape, tp
@@ -113,9 +116,10 @@ def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
 
 
 def step_s(replica: Replica, batch: Batch) -> Num:
-    """Through all stages. CP ranks share out a prompt's tokens, and each decodes every request."""
+    """Through all stages. CP ranks share out either the weights or a prompt's tokens."""
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
-    tokens = batch.decoding + batch.prompts * replica.serving.input_tokens.mean / layout.cp
+    token_shards = layout.tp * layout.cp / mlp_ranks(replica.serving, layout)
+    tokens = batch.decoding + batch.prompts * replica.serving.input_tokens.mean / token_shards
     layer_s = _layer_s(replica, batch, tokens)
     # A step with a prompt in it runs outside the CUDA graphs, so the host may be the slower.
     eager_s = (batch.prompts > 0) * tuned["eager_layer_us"] * US
