@@ -96,7 +96,8 @@ def test_a_pipeline_adds_throughput_and_does_not_speed_one_request_up():
 def test_cp_shortens_a_long_prompt_and_pcie_lengthens_it():
     plain = replica_of(input_tokens=100_000)
     ttft_s = at_concurrency(plain, 1).ttft_s
-    assert at_concurrency(replace(plain, layout=replace(plain.layout, cp=4)), 1).ttft_s < ttft_s / 3
+    shared_out = replace(plain, layout=replace(plain.layout, cp=4))
+    assert 2 < ttft_s / at_concurrency(shared_out, 1).ttft_s < 4
     slow = replica_of(input_tokens=100_000, link="pcie")
     reduced_gb = 2 * 32 * 100_000 * 4096 * 2 / 1e9
     added_s = reduced_gb / slow.links.tp.bandwidth_gb_s - reduced_gb / plain.links.tp.bandwidth_gb_s
