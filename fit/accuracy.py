@@ -1,19 +1,23 @@
 """Write the figures and plots of docs/accuracy.md, and data/errors.toml: python fit/accuracy.py
 
-A section is a module whose `report(shared)` gives a `Report`. Its blocks replace the text between
-`<!-- name -->` and `<!-- /name -->` in the page.
+Name `training` or `serving` to write that section alone. A section is a module whose
+`report(shared)` gives a `Report`. Its blocks replace the text between `<!-- name -->` and
+`<!-- /name -->` in the page.
 """
 
+import argparse
 import re
+import tomllib
 from pathlib import Path
 
+import accuracy_serving
 import accuracy_training
 import fitting
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/accuracy.md"
 ERRORS = ROOT / "src/rankplan/data/errors.toml"
-SECTIONS = {"training": accuracy_training}
+SECTIONS = {"training": accuracy_training, "serving": accuracy_serving}
 ERRORS_HEADER = """\
 # Written by fit/accuracy.py; docs/accuracy.md has the method. Each pair bounds the measured figure
 # over the predicted one, for four in five published runs; `difference` for half of the pairs.
@@ -28,10 +32,13 @@ def filled(page, blocks):
 
 
 def errors_toml(reports):
+    """A section without a report keeps its ranges."""
+    sections = tomllib.loads(ERRORS.read_text("utf-8"))
+    sections |= {section: report.ranges for section, report in reports.items()}
     lines = [ERRORS_HEADER.rstrip()]
-    for section, report in reports.items():
+    for section, ranges in sections.items():
         lines += ["", f"[{section}]"]
-        lines += [f"{key} = [{low:.3f}, {high:.3f}]" for key, (low, high) in report.ranges.items()]
+        lines += [f"{key} = [{low:.3f}, {high:.3f}]" for key, (low, high) in ranges.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -45,7 +52,10 @@ def files(reports):
 
 
 if __name__ == "__main__":
-    found = {name: section.report(fitting.SHARED) for name, section in SECTIONS.items()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("section", nargs="?", choices=SECTIONS)
+    only = parser.parse_args().section
+    found = {name: SECTIONS[name].report(fitting.SHARED) for name in ([only] if only else SECTIONS)}
     for path, content in files(found).items():
         path.write_text(content, "utf-8")
         print(f"Wrote {path.relative_to(ROOT)}")

@@ -45,6 +45,15 @@ def percent(*figures):
     return " / ".join(f"{figure:.1f}" for figure in figures) + "%"
 
 
+def cell(figures, *names):
+    return percent(*map(figures.get, names))
+
+
+def ranges_table(ranges, names):
+    lines = [[names[key], *(f"{end - 1:+.1%}" for end in ends)] for key, ends in ranges.items()]
+    return table(("estimate", "from", "to"), lines)
+
+
 def table(header, rows):
     rule = ["---", *["---:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))

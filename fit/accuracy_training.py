@@ -4,7 +4,7 @@ import json
 
 import fitting
 import numpy as np
-from accuracy_parts import Report, errors_of, percent, range_of, scatter, table
+from accuracy_parts import Report, cell, errors_of, percent, range_of, ranges_table, scatter, table
 from training_time import left_out_step_times
 
 PLOT = "docs/accuracy-training.svg"
@@ -60,13 +60,9 @@ def at_another_scale(one, other):
     return scaled and all(one.get(key) == other.get(key) for key in SAME_JOB)
 
 
-def _cell(figures, *names):
-    return percent(*map(figures.get, names))
-
-
 def _against_peers(timed, figures, ratio):
-    own = ["**rankplan**", len(timed), _cell(figures, *TIME)]
-    own += [_cell(figures, name) for name in VERDICTS]
+    own = ["**rankplan**", len(timed), cell(figures, *TIME)]
+    own += [cell(figures, name) for name in VERDICTS]
     unseen = percent(*errors_of([ratio[row["id"]] for row in timed]))
     return table(
         ("planner", "timed runs", "step time", *VERDICTS),
@@ -79,9 +75,9 @@ def _by_source(rows, scores, ratio):
     for source in (*sorted(scores.keys() - {"all"}), "all"):
         own, figures = [row for row in rows if source in (row["dataset"], "all")], scores[source]
         unseen = [ratio[row["id"]] for row in good_for(own, "time")]
-        times = [_cell(figures, *TIME), percent(*errors_of(unseen)) if unseen else ""]
-        verdicts = [_cell(figures, name) for name in (*VERDICTS, "refused")]
-        lines.append([source, len(own), *times, _cell(figures, *MEMORY), *verdicts])
+        times = [cell(figures, *TIME), percent(*errors_of(unseen)) if unseen else ""]
+        verdicts = [cell(figures, name) for name in (*VERDICTS, "refused")]
+        lines.append([source, len(own), *times, cell(figures, *MEMORY), *verdicts])
     header = ("source", "runs", "step time", "left out", "peak memory", *VERDICTS, "refused")
     return table(header, lines)
 
@@ -107,8 +103,7 @@ def _ranges(ranges):
         "memory": "peak memory",
         "difference": "one layout's time over another's, for half of the pairs",
     }
-    lines = [[names[key], *(f"{end - 1:+.1%}" for end in ends)] for key, ends in ranges.items()]
-    return table(("estimate", "from", "to"), lines)
+    return ranges_table(ranges, names)
 
 
 def _plot(timed):

@@ -18,12 +18,27 @@ AT_MOST = {
 AT_LEAST = {"ran, called fit": 98, "failed, called unfit": 80}
 LEFT_OUT_MEDIAN = 11
 EXACT_MEMORY_MEDIAN = 2
+SERVING_AT_MOST = {
+    "tpot_ms median": 4,
+    "tpot_ms left out": 8,
+    "ttft_ms median": 20,
+    "output_tokens_per_s median": 8,
+    "regret": 1.5,
+    "kv_cache_tokens median": 1,
+    "weight_gib_per_gpu median": 0.5,
+    "refused": 0,
+}
+SERVING_CALLED_FIT = 99
 
 
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "fit")
     return importlib.import_module
+
+
+def stale(wanted):
+    return [path.name for path, text in wanted.items() if path.read_text("utf-8") != text]
 
 
 def test_training_keeps_its_scores_and_the_page_is_current(shared, script):
@@ -42,8 +57,32 @@ def test_training_keeps_its_scores_and_the_page_is_current(shared, script):
     assert training.errors_of(ratios)[0] <= LEFT_OUT_MEDIAN
 
     wanted = accuracy.files({"training": training.report_of(rows, scores, left_out_s)})
-    stale = [path.name for path, text in wanted.items() if path.read_text("utf-8") != text]
-    assert stale == [], "run python fit/accuracy.py"
+    assert stale(wanted) == [], "run python fit/accuracy.py training"
+
+
+def test_serving_keeps_its_scores_and_the_page_is_current(shared, script):
+    accuracy, serving = script("accuracy"), script("accuracy_serving")
+    scored = serving.scored(shared)
+    assert {row["model"] for row in scored.logs} == {
+        "llama-3.1-8b.json",
+        "llama-3.1-70b.json",
+        "qwen2.5-72b.json",
+    }
+    left_out = json.loads((ROOT / serving.LEFT_OUT).read_text())
+    found = serving.headline(scored, left_out)
+    assert {key: found[key] for key, most in SERVING_AT_MOST.items() if found[key] > most} == {}
+    assert found["ran, called fit"] >= SERVING_CALLED_FIT
+
+    wanted = accuracy.files({"serving": serving.report_of(scored, left_out)})
+    assert stale(wanted) == [], "run python fit/accuracy.py serving"
+
+
+def test_a_figure_on_the_wrong_side_of_its_target_is_called_a_miss(script):
+    serving = script("accuracy_serving")
+    figures = {key: target.bound or 0 for key, target in serving.TARGETS.items()}
+    table = serving.against_targets(figures | {"regret": 1.51, "ran, called fit": 98.9})
+    missed = [line.split(" | ")[0] for line in table.splitlines() if "missed" in line]
+    assert missed == ["| regret", "| ran, called fit"]
 
 
 def test_a_range_leaves_out_a_tenth_at_each_end(script):
