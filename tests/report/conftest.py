@@ -12,7 +12,8 @@ def worked_example(shared):
 
 @pytest.fixture
 def served():
-    return plan_outcome({"model": "llama-3.1-70b", "cluster": "2x dgx-h100", "serve": {}})
+    job = {"model": "llama-3.1-70b", "cluster": "2x dgx-h100", "serve": {}}
+    return plan_outcome(job | {"layout": {"tp": 2}})
 
 
 @pytest.fixture

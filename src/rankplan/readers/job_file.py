@@ -20,6 +20,7 @@ SmallCount = Annotated[int, Meta(ge=1, le=10**5)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Milliseconds = Annotated[float, Meta(gt=0, le=10**9)]
 Seconds = Annotated[float, Meta(ge=1e-6, le=10**6)]
+Rate = Annotated[float, Meta(ge=1e-6, le=10**9)]
 Budget = Annotated[int, Meta(ge=1, le=10**16)]
 PeakGib = Annotated[float, Meta(ge=0.001, le=10**6)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -71,6 +72,10 @@ class ServeSection(Section, frozen=True, kw_only=True):
     ] = None
     decode_batch: Annotated[Count | None, _about("Per replica, for the floor; default 32")] = None
     concurrency: Annotated[Count | None, _about("Requests in flight over the deployment")] = None
+    requests_per_s: Annotated[Rate | None, _about("Carry this rate on the fewest GPUs")] = None
+    survive_node_loss: Annotated[
+        bool | None, _about("Carry requests_per_s even with the worst node lost")
+    ] = None
     objective: ObjectiveSection | None = None
 
 

@@ -44,9 +44,11 @@ class Defaults:
 def resolve_serving(
     section: ServeSection, model: Model, hardware: Hardware
 ) -> tuple[Serving, tuple[Default, ...]]:
+    _check_load(section)
     defaults = Defaults("serve")
     engine = defaults.fill("engine", section.engine, "vllm", "the most widely used engine")
-    _note_gpus(defaults, section.gpus, hardware)
+    if not section.requests_per_s:
+        _note_gpus(defaults, section.gpus, hardware)
     wide, wide_why = _sixteen_bits(model.dtype, hardware)
     stored, why = wide, wide_why
     if quantized := model.quantization:
@@ -76,11 +78,28 @@ def resolve_serving(
             "decode_batch", section.decode_batch, 32, "per replica, for the collective floor"
         ),
         concurrency=section.concurrency,
+        requests_per_s=section.requests_per_s,
+        survive_node_loss=bool(section.survive_node_loss),
         objective=Objective(
             **{key: getattr(objective, key) for key in Objective.__struct_fields__}
         ),
     )
     return serving, defaults.taken
+
+
+def _check_load(section: ServeSection) -> None:
+    if section.requests_per_s and section.concurrency:
+        raise InputError(
+            "concurrency and requests_per_s each set the load",
+            place="serve.requests_per_s",
+            remedy="Keep one of the two.",
+        )
+    if section.survive_node_loss and not section.requests_per_s:
+        raise InputError(
+            "there is no request rate to carry",
+            place="serve.survive_node_loss",
+            remedy="Give serve.requests_per_s, or remove the key.",
+        )
 
 
 def resolve_training(

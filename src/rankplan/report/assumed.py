@@ -77,7 +77,8 @@ def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
     if record.to_measure:
         found.append(("the pipeline", "its floor leaves out stage transfers and the bubble"))
     if record.kind == "serve":
-        why = "a load test must replace the floor, and until then no capacity is promised"
+        what = "estimates" if record.frontier else "floor"
+        why = f"a load test must replace the {what}, and until then no capacity is promised"
         found.append(("latency under load", why))
     elif left := _unmeasured_figures(record):
         found.append((" and ".join(left), "give a short run of the job as train.measured_runs"))

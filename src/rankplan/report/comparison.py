@@ -1,6 +1,6 @@
 """Why the other layouts lost."""
 
-from rankplan.report.decision import between, settings
+from rankplan.report.decision import between, in_flight, ranged, rounded, settings
 from rankplan.report.words import count, figure
 from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
 
@@ -11,10 +11,11 @@ Table = tuple[list[list[str]], list[bool]]  # rows under a header, and which col
 def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
     """A table of the `most` candidates that teach most. A narrow one fits 80 columns."""
     chosen = record.chosen
+    loaded = _loaded(record)
     rows = [
         {
             "Layout": each.layout.label,
-            **_columns(each, wide),
+            **_columns(each, wide, loaded),
             "Verdict": _verdict(each, chosen, wide)
             + ", time measured" * (_timed(each) and not wide),
         }
@@ -68,6 +69,10 @@ def _telling(record: PlanRecord, most: int) -> list[AnyCandidate]:
     return [candidates[at] for at in shown]
 
 
+def _loaded(record: PlanRecord) -> bool:
+    return any(isinstance(c, ServingCandidate) and c.tpot_ms for c in record.candidates)
+
+
 def _timed(each: AnyCandidate) -> bool:
     return isinstance(each, TrainingCandidate) and each.step_time_basis == "measured"
 
@@ -76,13 +81,55 @@ def _ratio(one: int, other: int) -> float:
     return max(one, other) / min(one, other)
 
 
-def _columns(each: AnyCandidate, wide: bool) -> dict[str, str]:
+def _load_columns(each: ServingCandidate, wide: bool) -> dict[str, str]:
+    return {
+        **({"TTFT ms": rounded(each.ttft_ms)} if wide else {}),
+        "TPOT ms": rounded(each.tpot_ms),
+        "Tokens/s": rounded(each.output_tokens_per_s),
+    }
+
+
+def frontier(record: PlanRecord, most: int) -> Table:
+    """At most `most` points, evenly along the frontier, with the best within the objectives."""
+    points = record.frontier
+    shown = {round(step * (len(points) - 1) / (most - 2)) for step in range(most - 1)}
+    shown.update([at for at, each in enumerate(points) if each.within_objectives][-1:])
+    rows = [
+        [
+            each.layout.label,
+            in_flight(each.concurrency),
+            ranged(each.tpot_ms, each.tpot_range_ms),
+            ranged(each.ttft_ms, each.ttft_range_ms),
+            ranged(each.output_tokens_per_s, each.output_tokens_range_per_s),
+            "met" if each.within_objectives else "missed",
+        ]
+        for each in (points[at] for at in sorted(shown))
+    ]
+    header = ["Layout", "Concurrency", "TPOT ms", "TTFT ms", "Tokens/s", "Objectives"]
+    return [header, *rows], [False, True, True, True, True, False]
+
+
+def _shortfall(each: ServingCandidate, chosen: ServingCandidate) -> str:
+    if each.output_tokens_per_s is None or chosen.output_tokens_per_s is None:
+        return "passes, with no prediction"
+    if each.cp > chosen.cp:
+        return "passes, with more CP"
+    less = 1 - each.output_tokens_per_s / chosen.output_tokens_per_s
+    if abs(less) < 1e-9 and each.layout.gpus > chosen.layout.gpus:  # both carry a given rate
+        return f"passes, on {count(each.layout.gpus, 'GPU')}"
+    if less >= 0.0005:
+        return f"passes, {less:.1%} less output"
+    return "near-tie, fewer replicas" if each.dp < chosen.dp else "passes, no more capacity"
+
+
+def _columns(each: AnyCandidate, wide: bool, loaded: bool) -> dict[str, str]:
     if isinstance(each, ServingCandidate):
         unused = {"Unused GPUs": f"{each.unused_gpus:,}"} if wide else {}
         return {
             **unused,
             "Weights GiB" if wide else "GiB": figure(each.weight_gib_per_gpu),
-            "Floor ms": figure(each.decode_collective_floor_ms),
+            **({"Floor ms": figure(each.decode_collective_floor_ms)} if wide or not loaded else {}),
+            **(_load_columns(each, wide) if loaded else {}),
         }
     memory = figure(each.memory_gib_per_gpu) + " measured" * (
         wide and each.memory_basis == "measured"
@@ -111,6 +158,12 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
         if wide and not each.placed:
             verdict += " on an ideal fabric" if slower < 0 else ", even on an ideal fabric"
         return verdict + ", too close to call" * each.too_close_to_call
+    if (
+        isinstance(each, ServingCandidate)
+        and isinstance(chosen, ServingCandidate)
+        and chosen.tpot_ms
+    ):
+        return _shortfall(each, chosen)
     if chosen and each.dp < chosen.dp:
         fewer = f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
         return fewer if wide else "passes, with fewer replicas"
@@ -118,5 +171,11 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
 
 
 def _fault(code: str) -> str:
-    short = {"collective_floor": "floor too high", "tp_crosses_nodes": "TP off NVLink"}
+    short = {
+        "collective_floor": "floor too high",
+        "tp_crosses_nodes": "TP off NVLink",
+        "ttft": "TTFT too high",
+        "tpot": "TPOT too high",
+        "request_rate": "rate not carried",
+    }
     return short.get(code, code.replace("_", " "))

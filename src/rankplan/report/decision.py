@@ -13,6 +13,7 @@ _CONSTRAINTS = {
     "context_parallel_unneeded": "CP not needed",
     "ttft": "TTFT",
     "tpot": "TPOT",
+    "request_rate": "request rate",
 }
 
 
@@ -103,6 +104,22 @@ def between(ends: Range | None) -> str:
     return f"{figure(ends[0])} to {figure(ends[1])}" if ends else ""
 
 
+def rounded(value: float | None) -> str:
+    """An estimate, to about three digits."""
+    if value is None:
+        return "–"
+    return f"{value:,.{(value < 100) + (value < 10)}f}"
+
+
+def ranged(value: float | None, ends: Range | None, unit: str = "") -> str:
+    spread = f" ({rounded(ends[0])} to {rounded(ends[1])})" if ends else ""
+    return f"{rounded(value)}{unit}{spread}"
+
+
+def in_flight(concurrency: float) -> str:
+    return f"{concurrency:,.0f}" if concurrency.is_integer() else rounded(concurrency)
+
+
 def _aside(notes: list[str]) -> str:
     return f" ({text})" if (text := ", ".join(filter(None, notes))) else ""
 
@@ -120,13 +137,16 @@ def _budget(chosen: TrainingCandidate, tokens: int | None) -> list[str]:
 
 def _serving_estimates(chosen: ServingCandidate, gpu_gib: float) -> list[tuple[str, str]]:
     usable = figure(gpu_gib - chosen.reserve_gib)
+    tokens, most = chosen.output_tokens_per_s, chosen.capacity_requests_per_s
     known = [
         ("weights", chosen.weight_gib_per_gpu, f"{{:.2f}} of {usable} usable GiB a GPU"),
         ("decode collective floor", chosen.decode_collective_floor_ms, "{:,.2f} ms"),
-        ("KV cache", chosen.kv_cache_tokens, "up to {:,} tokens a replica"),
-        ("TTFT", chosen.ttft_ms, "{:,.0f} ms"),
-        ("TPOT", chosen.tpot_ms, "{:,.1f} ms"),
-        ("output", chosen.output_tokens_per_s, "{:,.0f} tokens/s"),
+        ("KV cache", chosen.kv_cache_tokens, "{:,} tokens a replica"),
+        ("concurrency", chosen.concurrency, in_flight(chosen.concurrency or 0.0)),
+        ("TTFT", chosen.ttft_ms, ranged(chosen.ttft_ms, chosen.ttft_range_ms, " ms")),
+        ("TPOT", chosen.tpot_ms, ranged(chosen.tpot_ms, chosen.tpot_range_ms, " ms")),
+        ("output", tokens, ranged(tokens, chosen.output_tokens_range_per_s, " tokens/s")),
+        ("capacity", most, ranged(most, chosen.capacity_range_per_s, " requests/s")),
         ("pipeline utilization", chosen.pipeline_utilization, "{:.1%}"),
         ("pipeline bubble", chosen.pipeline_bubble, "{:.1%}"),
         ("CP all-to-alls", chosen.context_all_to_all_ms, "{:,.2f} ms"),

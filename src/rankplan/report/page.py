@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankplan.report import assumed, decision, worth
-from rankplan.report.comparison import comparison, legend, search_extent
+from rankplan.report.comparison import comparison, frontier, legend, search_extent
 from rankplan.report.diagram import diagram, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
@@ -12,6 +12,7 @@ from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
 
 _JSON = "`parallelism-plan.json`"
 _CANDIDATE_ROWS = 8
+_FRONTIER_ROWS = 7
 _VIOLATION_ROWS = 6
 _DIAGRAM_LINES = 22
 _WARNINGS = 6
@@ -26,6 +27,7 @@ def decision_page(outcome: Outcome) -> str:
         _violations(outcome),
         _caveats(record),
         _others(record),
+        _frontier(record),
         _questions(record),
         _breakdowns(record),
         _placement(outcome),
@@ -90,6 +92,17 @@ def _others(record: PlanRecord) -> Blocks:
     if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
         extent += f" {_JSON} has {count(left_out, 'more candidate')}."
     yield extent
+
+
+def _frontier(record: PlanRecord) -> Blocks:
+    if record.frontier:
+        yield "## Throughput against latency"
+        yield table(*frontier(record, _FRONTIER_ROWS))
+        yield (
+            "The most output at each TPOT, on all the GPUs that the job may use. These are "
+            "estimates, and a range held for four in five published runs. "
+            f"`frontier` in {_JSON} has {count(len(record.frontier), 'point')}."
+        )
 
 
 def _questions(record: PlanRecord) -> Blocks:

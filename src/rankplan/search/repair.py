@@ -1,7 +1,7 @@
 """Plan again after nodes are lost: on spares if there are enough, or else smaller."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -109,6 +109,21 @@ def _training(job: Job, training: Training, old: Placement, lost: frozenset[int]
     return _smaller_training(job, training, old.layout)
 
 
+def _loads(serving: Serving) -> Iterator[tuple[Serving, str]]:
+    """The job's load, then lighter ones: what is left should serve what it can."""
+    yield serving, ""
+    if serving.survive_node_loss:
+        serving = replace(serving, survive_node_loss=False)
+        yield serving, " The request rate is carried, but would not survive another lost node."
+    if serving.concurrency or serving.requests_per_s:
+        what = "concurrency" if serving.concurrency else "request rate"
+        yield (
+            replace(serving, concurrency=None, requests_per_s=None),
+            f" The job's {what} is no longer carried within the objectives; the new plan gives "
+            "the most that is.",
+        )
+
+
 def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -> Attempt:
     mended = mend_serving(old, lost, build_fabric(job.hardware))
     if mended is None:
@@ -120,10 +135,11 @@ def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -
     serving = replace(serving, gpus=serving.gpus and layout.gpus)
     # To pin PP would waive the measurement that a pipeline still needs.
     pins = replace(job.pins, tp=layout.tp, cp=layout.cp, dp=layout.dp)
-    outcome = plan_serving(replace(job, pins=pins, workload=serving), serving, mended)
-    if outcome.placement is None:
-        return None, outcome.record.rationale
-    return outcome, f"All other replicas keep their GPUs.{words}"
+    for load, note in _loads(serving):
+        outcome = plan_serving(replace(job, pins=pins, workload=load), load, mended)
+        if outcome.placement is not None:
+            return outcome, f"All other replicas keep their GPUs.{words}{note}"
+    return None, outcome.record.rationale
 
 
 def _standing(outcome: Outcome, placement: Placement) -> Standing:

@@ -50,6 +50,8 @@ class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     decode_batch: int
     concurrency: int | None = None
     objective: Objective = Objective()
+    requests_per_s: float | None = None  # to carry on the fewest GPUs
+    survive_node_loss: bool = False  # even with the worst node lost
 
 
 class MeasuredRun(Value, frozen=True, kw_only=True):

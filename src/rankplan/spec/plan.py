@@ -46,14 +46,37 @@ class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_fi
 
     replicas: int
     reserve_gib: float
+    memory_breakdown_gib: dict[str, float] = {}  # noqa: RUF012 - msgspec copies the default
     decode_collective_floor_ms: float | None
     kv_cache_tokens: int | None  # per replica
+    concurrency: float | None = None  # in flight over the deployment, for the figures below
     ttft_ms: float | None = None
+    ttft_range_ms: Range | None = None
     tpot_ms: float | None = None
+    tpot_range_ms: Range | None = None
     output_tokens_per_s: float | None = None
+    output_tokens_range_per_s: Range | None = None
+    requests_per_s: float | None = None
+    capacity_requests_per_s: float | None = None  # the most within the objectives
+    capacity_range_per_s: Range | None = None
+    latency_basis: Basis | None = None
     pipeline_utilization: float | None = None
     pipeline_bubble: float | None = None
     context_all_to_all_ms: float | None = None
+
+
+class FrontierPoint(Value, frozen=True, kw_only=True):
+    """Estimates for a layout, on all the GPUs that it can use, under one load."""
+
+    layout: Layout
+    concurrency: float
+    ttft_ms: float
+    ttft_range_ms: Range
+    tpot_ms: float
+    tpot_range_ms: Range
+    output_tokens_per_s: float
+    output_tokens_range_per_s: Range
+    within_objectives: bool
 
 
 class TrainingCandidate(Candidate, frozen=True, kw_only=True, tag="train", tag_field="kind"):
@@ -229,6 +252,7 @@ class PlanRecord(Value, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     assumptions: Assumptions
     candidates: tuple[ServingCandidate | TrainingCandidate, ...]
+    frontier: tuple[FrontierPoint, ...] = ()  # serving: throughput against TPOT
     layouts_searched: int
     rejected: dict[str, int]  # of those searched, how many each reason code stopped
     placement: PlacementRecord

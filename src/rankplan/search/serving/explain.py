@@ -1,6 +1,10 @@
 """A serving decision in words."""
 
+from collections.abc import Iterator
+
 from rankplan.search.common import counted
+from rankplan.search.serving.latency import Curve, unknown_inputs
+from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Answer, FailureDomain, Reason, ServingCandidate
 
@@ -12,6 +16,9 @@ CONSTRAINTS = {
     "will_not_start": "what the engine will start",
     "tp_crosses_nodes": "keeping TP inside a node",
     "context_parallel_unneeded": "the rule against needless CP",
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+    "request_rate": "the request rate",
 }
 
 Candidates = list[ServingCandidate]
@@ -23,8 +30,8 @@ def _codes(candidate: ServingCandidate) -> tuple[str, ...]:
 
 def _unpipelined(candidates: Candidates) -> Candidates:
     """The layouts with the fewest stages, by TP: those that a review compares."""
-    fewest = min(each.pp for each in candidates)
-    shallow = [each for each in candidates if each.pp == fewest]
+    fewest = min((each.cp, each.pp) for each in candidates)
+    shallow = [each for each in candidates if (each.cp, each.pp) == fewest]
     allowed = [c for c in shallow if not {"will_not_start", "tp_crosses_nodes"} & set(_codes(c))]
     return sorted(allowed or shallow, key=lambda each: each.tp)
 
@@ -34,13 +41,30 @@ def _smallest_fit(candidates: Candidates) -> ServingCandidate | None:
 
 
 def _best_pipeline(candidates: Candidates) -> ServingCandidate | None:
-    return next((each for each in candidates if each.fits and each.pp > 1), None)
+    return next((each for each in candidates if each.fits and each.pp * each.cp > 1), None)
 
 
-def binding_constraints(candidates: Candidates) -> tuple[str, ...]:
+def _nearest_miss(serving: Serving, candidates: Candidates) -> ServingCandidate | None:
+    """Of the plain layouts that only their load stops, the one that comes closest."""
+    objective = serving.objective
+
+    def distance(each: ServingCandidate) -> tuple[float, float]:
+        if "request_rate" in _codes(each):
+            return 0, -(each.capacity_requests_per_s or 0)
+        pairs = (each.ttft_ms, objective.ttft_ms), (each.tpot_ms, objective.tpot_ms)
+        return 1, max(ms / limit_ms for ms, limit_ms in pairs if ms and limit_ms)
+
+    plain = _unpipelined(candidates)
+    loaded = (c for c in plain if c.reasons and set(_codes(c)) <= LOAD_CODES)
+    return min(loaded, key=distance, default=None)
+
+
+def binding_constraints(serving: Serving, candidates: Candidates) -> tuple[str, ...]:
     """Fit rules out the smaller TPs; what then stops the smallest that fits binds with it."""
     if candidates[0].passes:
         return ()
+    if nearest := _nearest_miss(serving, candidates):
+        return _codes(nearest)
     smallest = _smallest_fit(candidates)
     if smallest is None:
         pipeline = _best_pipeline(candidates)
@@ -49,8 +73,28 @@ def binding_constraints(candidates: Candidates) -> tuple[str, ...]:
     return ("does_not_fit",) * forced + _codes(smallest)
 
 
-def _what_binds(candidates: Candidates) -> str:
-    plain, smallest = _unpipelined(candidates), _smallest_fit(candidates)
+def _failure(candidate: ServingCandidate) -> str:
+    names = " and ".join(CONSTRAINTS.get(code, code) for code in _codes(candidate))
+    return f"fails on {names}. " + " ".join(reason.message for reason in candidate.reasons)
+
+
+def _why_larger(serving: Serving, top: ServingCandidate, smallest: ServingCandidate) -> str:
+    """Why the selected layout is not the smallest that fits, though that passes too."""
+    if top.layout.gpus < smallest.layout.gpus and serving.requests_per_s:
+        return (
+            f"The request rate: TP {top.tp} carries it on {counted(top.layout.gpus, 'GPU')}, and "
+            f"TP {smallest.tp} on {smallest.layout.gpus:,}."
+        )
+    return (
+        f"Capacity: TP {top.tp} serves an estimated {capacity(top, serving):,.2f} requests/s, and "
+        f"TP {smallest.tp} {capacity(smallest, serving):,.2f}."
+    )
+
+
+def _what_binds(serving: Serving, candidates: Candidates) -> str:
+    top, plain, smallest = candidates[0], _unpipelined(candidates), _smallest_fit(candidates)
+    if not top.passes and (nearest := _nearest_miss(serving, candidates)):
+        return f"The nearest miss, {nearest.layout.label}, {_failure(nearest)}"
     if smallest is None:
         largest = plain[-1]
         return (
@@ -58,23 +102,24 @@ def _what_binds(candidates: Candidates) -> str:
             "GiB of weights a GPU, more than the reserve leaves."
         )
     forced = smallest is not plain[0]
-    if smallest.passes:
-        if forced:
-            return f"Fit: it rules out every TP below {smallest.tp}, which breaks nothing else."
-        return f"None: TP {smallest.tp} fits and breaks no objective."
-    names = " and ".join(CONSTRAINTS.get(code, code) for code in _codes(smallest))
-    why = " ".join(reason.message for reason in smallest.reasons)
+    if not smallest.passes:
+        lead = (
+            f"Fit forces TP {smallest.tp}, which then" if forced else f"TP {smallest.tp} fits, but"
+        )
+        return f"{lead} {_failure(smallest)}" + f" {top.layout.label} passes." * top.passes
+    if top is not smallest and top.tpot_ms is not None:
+        return _why_larger(serving, top, smallest)
     if forced:
-        return f"Fit forces TP {smallest.tp}, which then fails on {names}. {why}"
-    return f"TP {smallest.tp} fits, but fails on {names}. {why}"
+        return f"Fit: it rules out every TP below {smallest.tp}, which breaks nothing else."
+    return f"None: TP {smallest.tp} fits and breaks no objective."
 
 
-def five_questions(job: Job, candidates: Candidates) -> tuple[Answer, ...]:
+def five_questions(job: Job, serving: Serving, candidates: Candidates) -> tuple[Answer, ...]:
     plain, smallest = _unpipelined(candidates), _smallest_fit(candidates)
-    usable = f"{max(job.hardware.gpu.memory_gib - plain[0].reserve_gib, 0):.2f} GiB usable"
 
     def weights(candidate: ServingCandidate) -> str:
-        return f"{candidate.weight_gib_per_gpu:.2f} GiB a GPU, with {usable}"
+        usable_gib = max(job.hardware.gpu.memory_gib - candidate.reserve_gib, 0)
+        return f"{candidate.weight_gib_per_gpu:.2f} GiB a GPU, with {usable_gib:.2f} GiB usable"
 
     subject = candidates[0] if candidates[0].passes else smallest
     below = [each for each in plain if subject is None or each.tp < subject.tp]
@@ -88,6 +133,7 @@ def five_questions(job: Job, candidates: Candidates) -> tuple[Answer, ...]:
         second, third, fourth = "None fits.", "None.", "There is no such layout."
     else:
         stages = f", with PP {shown.pp}" if shown.pp > 1 else ""
+        stages += f", with CP {shown.cp}" if shown.cp > 1 else ""
         second = f"TP {shown.tp}{stages}: {weights(shown)}."
         third = counted(shown.replicas, "replica")
         third += f", with {counted(shown.unused_gpus, 'GPU')} unused." if shown.unused_gpus else "."
@@ -100,19 +146,21 @@ def five_questions(job: Job, candidates: Candidates) -> tuple[Answer, ...]:
         Answer("What is the smallest TP that fits?", second),
         Answer("How many replicas does that leave?", third),
         Answer("Does that layout cross a node?", fourth),
-        Answer("Which constraint decides the answer?", _what_binds(candidates)),
+        Answer("Which constraint decides the answer?", _what_binds(serving, candidates)),
     )
 
 
-def unjudged(job: Job, serving: Serving) -> tuple[Reason, ...]:
+def unjudged(job: Job, serving: Serving, shown: ServingCandidate) -> tuple[Reason, ...]:
     """Objectives that nothing here can judge. They are listed, and fail no layout."""
-    objective, found = serving.objective, []
-    for code, limit_ms in (("ttft", objective.ttft_ms), ("tpot", objective.tpot_ms)):
-        if limit_ms:
-            message = (
-                f"{code.upper()} within {limit_ms:g} ms: latency is not predicted; run a load test."
-            )
-            found.append(Reason(code, message))
+    objective, found, unknown = serving.objective, [], unknown_inputs(job)
+    why = f" without {', '.join(unknown)}" if unknown else ", as the cache holds no request"
+    for code, limit, form in (
+        ("ttft", objective.ttft_ms, "TTFT within {:g} ms"),
+        ("tpot", objective.tpot_ms, "TPOT within {:g} ms"),
+        ("request_rate", serving.requests_per_s, "A rate of {:g} requests/s"),
+    ):
+        if limit and shown.tpot_ms is None:
+            found.append(Reason(code, f"{form.format(limit)}: latency is not predicted{why}."))
     if objective.collective_floor_ms and None in (job.model.layers, job.model.hidden_size):
         message = (
             f"A collective floor below {objective.collective_floor_ms:g} ms: it needs "
@@ -120,6 +168,23 @@ def unjudged(job: Job, serving: Serving) -> tuple[Reason, ...]:
         )
         found.append(Reason("collective_floor", message))
     return tuple(found)
+
+
+def doubts(chosen: ServingCandidate, serving: Serving, curve: Curve | None) -> Iterator[str]:
+    if curve is None:
+        tokens = chosen.kv_cache_tokens
+        request = serving.input_tokens.mean + serving.output_tokens.mean
+        if serving.reserve_gib is not None and tokens is not None and tokens < request:
+            yield f"The weights fit the given reserve, but leave a cache of only {tokens:,} tokens."
+        return
+    running = int(curve.concurrency[-1]) * chosen.replicas
+    if serving.concurrency and serving.concurrency > running:
+        yield f"Only about {running:,} requests run at once. The rest queue, which TTFT includes."
+    if chosen.domain in ("inter_node", "pipeline_across_nodes") or chosen.pp * chosen.cp > 1:
+        yield (
+            "Estimates across nodes, and for pipelines and CP, are less tested: no published run "
+            "spans nodes, so the true figures may lie outside the ranges."
+        )
 
 
 def _isolation(domains: tuple[FailureDomain, ...]) -> str:
@@ -130,6 +195,28 @@ def _isolation(domains: tuple[FailureDomain, ...]) -> str:
     return f"Each replica is its own failure domain, {where}."
 
 
+def _merit(serving: Serving, passing: Candidates) -> str:
+    top, among = passing[0], f"of the {len(passing)} layouts that pass"
+    if serving.requests_per_s and top.tpot_ms is not None:
+        lost = ", even with the worst node lost," * serving.survive_node_loss
+        size = "the fewest GPUs" if len(passing) > 1 else counted(top.layout.gpus, "GPU")
+        return f"carries {serving.requests_per_s:g} requests/s{lost} on {size}, by estimate"
+    if len(passing) == 1:
+        return "is the only layout that passes"
+    if top.tpot_ms is None:
+        return f"has the most replicas {among}"
+    load = f" at concurrency {serving.concurrency:,}" if serving.concurrency else ""
+    rivals = (each for each in passing if each.cp == top.cp)
+    best = max(rivals, key=lambda each: capacity(each, serving))
+    if best is top:
+        among = among if all(each.cp == top.cp for each in passing) else "with the least CP"
+        return f"has the most estimated capacity{load} {among}"
+    return (
+        f"is within {NEAR_TIE:.0%} of the most estimated capacity{load}, that of "
+        f"{best.layout.label}, and has more failure domains"
+    )
+
+
 def rationale(
     serving: Serving,
     candidates: Candidates,
@@ -138,16 +225,17 @@ def rationale(
 ) -> str:
     top = candidates[0]
     if not top.passes:
-        words = f"No layout passes. {_what_binds(candidates)}"
+        words = f"No layout passes. {_what_binds(serving, candidates)}"
         if measure:
             words += (
                 f" {measure.layout.label} fits and fails only for want of a measurement, so it "
                 f"is placed for you to measure. {_isolation(domains)}"
             )
         return words
-    passing = sum(each.passes for each in candidates)
-    among = f"has the most replicas of the {passing} layouts that pass"
-    words = f"It {among if passing > 1 else 'is the only layout that passes'}. Its weights fit"
+    words = f"It {_merit(serving, [each for each in candidates if each.passes])}. "
+    if top.cp > 1:
+        words += "Without CP, its context would outgrow the cache or miss the TTFT objective. "
+    words += "Its weights fit"
     limit_ms = serving.objective.collective_floor_ms
     if limit_ms and top.tp > 1 and top.decode_collective_floor_ms is not None:
         words += f", and its decode collective floor is below the objective of {limit_ms:g} ms"

@@ -8,25 +8,25 @@ from rankplan.place.boundaries import violations
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.search.common import Site, count_reasons, position_notes, shared_assumptions, site_of
 from rankplan.search.serving import explain
-from rankplan.search.serving.candidates import (
-    DEFAULT_RESERVE_SHARE,
-    candidates_of,
-    reserve_gib,
-    to_measure,
-)
+from rankplan.search.serving.candidates import judge_all
+from rankplan.search.serving.frontier import frontier
+from rankplan.search.serving.ranking import to_measure
 from rankplan.search.serving.remedies import remedies_for
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.placement import Placement
-from rankplan.spec.plan import Assumptions, Outcome, PlacementRecord, PlanRecord
+from rankplan.spec.plan import Assumptions, Outcome, PlacementRecord, PlanRecord, ServingCandidate
 from rankplan.spec.value import Default
 
 
-def _assumptions(job: Job, serving: Serving) -> Assumptions:
-    reserve, defaults = reserve_gib(job, serving), job.defaults
+def _assumptions(job: Job, serving: Serving, shown: ServingCandidate) -> Assumptions:
+    reserve, defaults = shown.reserve_gib, job.defaults
     if serving.reserve_gib is None:
-        why = f"{DEFAULT_RESERVE_SHARE:.0%} of the GPU, for the runtime and the KV cache"
+        why = "the engine's modelled overhead, and the cache of one longest request"
+        if job.model.shape is None:
+            share = reserve / job.hardware.gpu.memory_gib
+            why = f"{share:.0%} of the GPU, for the runtime and the KV cache"
         defaults += (Default("serve.reserve_gib", f"{reserve:.2f}", why),)
     return replace(
         shared_assumptions(job),
@@ -66,9 +66,8 @@ def _placement_record(job: Job, site: Site, placement: Placement | None) -> Plac
 def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> Outcome:
     """With `fixed`, only its layout is judged, and that placement is the one reported."""
     site = site_of(job.hardware)
-    candidates = candidates_of(job, serving, site)
-    if fixed:
-        candidates = [each for each in candidates if each.layout == fixed.layout] or candidates
+    judged = judge_all(job, serving, site, fixed)
+    candidates = [each.candidate for each in judged]
     selected = candidates[0] if candidates[0].passes else None
     measure = to_measure(candidates)
     chosen = selected or measure
@@ -77,18 +76,21 @@ def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> 
     else:
         placement = _place(job, site, chosen.layout) if chosen else None
     placed = _placement_record(job, site, placement)
+    shown = chosen or candidates[0]
+    curve = judged[candidates.index(shown)].curve
     record = PlanRecord(
         kind="serve",
         selected=selected.layout if selected else None,
         to_measure=measure.layout if measure else None,
         rationale=explain.rationale(serving, candidates, measure, placed.failure_domains),
-        binding_constraints=explain.binding_constraints(candidates),
+        binding_constraints=explain.binding_constraints(serving, candidates),
         remedies=() if selected else remedies_for(job, serving, site, candidates),
-        unjudged=explain.unjudged(job, serving),
-        questions=explain.five_questions(job, candidates),
-        warnings=job.warnings,
-        assumptions=_assumptions(job, serving),
+        unjudged=explain.unjudged(job, serving, shown),
+        questions=explain.five_questions(job, serving, candidates),
+        warnings=job.warnings + tuple(explain.doubts(chosen, serving, curve) if chosen else ()),
+        assumptions=_assumptions(job, serving, shown),
         candidates=tuple(candidates),
+        frontier=frontier(judged, serving, measure),
         layouts_searched=len(candidates),
         rejected=count_reasons(candidates),
         placement=placed,

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rankplan.search import remedies
-from rankplan.search.common import Site, site_of
+from rankplan.search.common import Site, counted, site_of
 from rankplan.search.remedies import Change, Ladder, round_up, with_workload
-from rankplan.search.serving.candidates import DEFAULT_RESERVE_SHARE, candidates_of, to_measure
+from rankplan.search.serving.candidates import candidates_of, judge_all
+from rankplan.search.serving.ranking import LOAD_CODES, to_measure
+from rankplan.search.serving.sizing import replicas_counted
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Remedy, ServingCandidate
@@ -32,9 +34,14 @@ def _precisions(job: Job, serving: Serving) -> Iterator[Change]:
             yield Change("precision", {"serve.precision": precision}, advice, changed)
 
 
-def _reserves(job: Job, candidates: Candidates) -> Iterator[Change]:
+def _reserves(job: Job, serving: Serving, candidates: Candidates) -> Iterator[Change]:
     memory_gib = job.hardware.gpu.memory_gib
-    too_large = _failing_only(candidates, "does_not_fit")
+    longest = serving.input_tokens.longest + serving.output_tokens.longest
+    too_large = [  # a lower reserve makes no cache larger
+        each
+        for each in _failing_only(candidates, "does_not_fit")
+        if each.kv_cache_tokens is None or each.kv_cache_tokens >= longest
+    ]
     for gib in sorted({-round_up(c.weight_gib_per_gpu - memory_gib, 1) for c in too_large})[::-1]:
         if gib > 0:
             advice = f"Lower the reserve to {gib:g} GiB, which leaves less for the KV cache"
@@ -42,12 +49,16 @@ def _reserves(job: Job, candidates: Candidates) -> Iterator[Change]:
             yield Change("reserve", {"serve.reserve_gib": gib}, advice, changed)
 
 
-def _memory_needs_gib(serving: Serving, candidates: Candidates) -> Iterator[float]:
+def _memory_needs_gib(job: Job, serving: Serving, candidates: Candidates) -> Iterator[float]:
+    memory_gib = job.hardware.gpu.memory_gib
     for each in _failing_only(candidates, "does_not_fit"):
-        if serving.reserve_gib is None:  # the default grows with the GPU
-            yield each.weight_gib_per_gpu / (1 - DEFAULT_RESERVE_SHARE)
-        else:
-            yield each.weight_gib_per_gpu + serving.reserve_gib
+        need_gib = each.weight_gib_per_gpu + each.reserve_gib
+        if serving.reserve_gib is not None:
+            yield need_gib
+        elif job.model.shape is None:  # the default is a share of the GPU
+            yield each.weight_gib_per_gpu / (1 - each.reserve_gib / memory_gib)
+        else:  # the engine leaves a share of the added memory alone
+            yield from (memory_gib + (need_gib - memory_gib) * more for more in (1.12, 1.25, 2))
 
 
 def _objective(job: Job, serving: Serving, key: str, value: float, advice: str) -> Change:
@@ -68,6 +79,79 @@ def _replica_counts(job: Job, serving: Serving, candidates: Candidates) -> Itera
         yield _objective(job, serving, "min_replicas", count, f"Lower min_replicas to {count}")
 
 
+def _codes(candidate: ServingCandidate) -> set[str]:
+    return {reason.code for reason in candidate.reasons}
+
+
+def _under_load(candidates: Candidates) -> Candidates:
+    """Those that only their load stops; pipelines only if there are no others."""
+    loaded = [c for c in candidates if set() < _codes(c) - {"pipeline_unmeasured"} <= LOAD_CODES]
+    return [each for each in loaded if each.pp == 1] or loaded
+
+
+def _latencies(job: Job, serving: Serving, candidates: Candidates, *codes: str) -> Iterator[Change]:
+    """Relax these objectives to what a layout that misses just them reaches."""
+    missing = (each for each in candidates if _codes(each) & LOAD_CODES == set(codes))
+    reached = {tuple(round_up(getattr(c, f"{code}_ms"), 1) for code in codes) for c in missing}
+    for limits_ms in sorted(reached):
+        named = list(zip(codes, limits_ms, strict=True))
+        advice = " and ".join(f"the {code.upper()} objective to {ms:,.1f} ms" for code, ms in named)
+        objective = replace(serving.objective, **{f"{code}_ms": ms for code, ms in named})
+        yield Change(
+            "objective",
+            {f"serve.objective.{code}_ms": ms for code, ms in named},
+            f"Relax {advice}",
+            with_workload(job, objective=objective),
+        )
+
+
+def _lighter_loads(job: Job, serving: Serving, site: Site) -> Iterator[Change]:
+    """The most concurrency, or the highest rate, that a layout holds within the objectives."""
+    open_ended = replace(serving, concurrency=None, requests_per_s=None)
+    judged = judge_all(replace(job, workload=open_ended), open_ended, site, None)
+    passing = [each for each in judged if each.candidate.passes]
+    if serving.concurrency:
+        for most in sorted({int(j.candidate.concurrency or 1) for j in passing}, reverse=True):
+            changed = with_workload(job, concurrency=most)
+            advice = f"Lower the concurrency to {most:,}"
+            yield Change("load", {"serve.concurrency": most}, advice, changed)
+        return
+    rates = {
+        -round_up(-j.curve.capacity_per_s * replicas_counted(job, serving, site, j.shaped), 2)
+        for j in passing
+        if j.curve
+    }
+    for rate in sorted(rates - {0}, reverse=True):
+        advice = f"Lower the rate to {rate:,.2f} requests/s"
+        changed = with_workload(job, requests_per_s=rate)
+        yield Change("load", {"serve.requests_per_s": rate}, advice, changed)
+
+
+def _objectives(job: Job, serving: Serving, site: Site, found: Candidates) -> list[Ladder]:
+    loaded = _under_load(found)
+    singly = [list(_latencies(job, serving, loaded, code)) for code in ("ttft", "tpot")]
+    ways: list[Ladder] = [_floors(job, serving, found), _replica_counts(job, serving, found)]
+    ways += singly if any(singly) else [_latencies(job, serving, loaded, "ttft", "tpot")]
+    if loaded and (serving.concurrency or serving.requests_per_s):
+        ways.append(_lighter_loads(job, serving, site))
+    if loaded and serving.survive_node_loss:
+        changed, key = with_workload(job, survive_node_loss=False), "serve.survive_node_loss"
+        ways.append([Change("objective", {key: "unset"}, f"Remove {key}", changed)])
+    return ways
+
+
+def _short_of_gpus(found: Candidates) -> bool:
+    """More nodes give more replicas and deeper pipelines, and never a faster lone request."""
+    shared_out = any(each.capacity_requests_per_s for each in _under_load(found))
+    too_few = _failing_only(found, "too_few_replicas")
+    return shared_out or bool(too_few) or not any(each.fits for each in found)
+
+
+def _with_size(remedy: Remedy) -> Remedy:
+    size = f" It takes {counted(remedy.layout.gpus, 'GPU')}." * (remedy.kind == "hardware")
+    return replace(remedy, message=remedy.message + size)
+
+
 def _pipelined(change: Change, measure: ServingCandidate) -> Change:
     """`change`, with the pin that lets a pipeline pass."""
     pinned = replace(change.job, pins=replace(change.job.pins, pp=measure.pp))
@@ -77,10 +161,16 @@ def _pipelined(change: Change, measure: ServingCandidate) -> Change:
 
 
 def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> tuple[Remedy, ...]:
+    planned_before: dict[int, tuple[Job, Candidates]] = {}  # holding the job keeps its id unique
+
     def replan(changed: Job) -> Candidates:
         assert isinstance(changed.workload, Serving)
-        same = changed.hardware.free is job.hardware.free
-        return candidates_of(changed, changed.workload, site if same else site_of(changed.hardware))
+        if id(changed) not in planned_before:
+            where = (
+                site if changed.hardware.free is job.hardware.free else site_of(changed.hardware)
+            )
+            planned_before[id(changed)] = changed, candidates_of(changed, changed.workload, where)
+        return planned_before[id(changed)][1]
 
     def select(changed: Job) -> Layout | None:
         top = replan(changed)[0]
@@ -91,9 +181,6 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
             measure = to_measure(replan(change.job))
             yield _pipelined(change, measure) if measure else change
 
-    # More nodes give more replicas and deeper pipelines, and never a lower floor.
-    short_of_gpus = any(_failing_only(found, "too_few_replicas")) or not any(c.fits for c in found)
-
     def ladders(*, pipelines: bool) -> list[Ladder]:
         def passes(change: Change) -> bool:
             planned = replan(change.job)
@@ -101,16 +188,15 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
 
         ways: list[Ladder] = [
             _precisions(job, serving),
-            _reserves(job, found),
-            remedies.larger_gpus(job, _memory_needs_gib(serving, found)),
-            remedies.more_gpus(job, passes) if short_of_gpus else (),
-            _floors(job, serving, found),
-            _replica_counts(job, serving, found),
+            _reserves(job, serving, found),
+            remedies.larger_gpus(job, _memory_needs_gib(job, serving, found)),
+            remedies.more_gpus(job, passes) if _short_of_gpus(found) else (),
+            *_objectives(job, serving, site, found),
             remedies.without_pins(job),
         ]
         return [or_pipelined(way) for way in ways] if pipelines else ways
 
-    if measure := to_measure(found):
-        pin = [_pipelined(Change("pipeline", {}, "", job), measure)]
-        return remedies.first_passing([pin, *ladders(pipelines=False)], select)
-    return remedies.first_passing(ladders(pipelines=True), select)
+    measure = to_measure(found)
+    pin = [_pipelined(Change("pipeline", {}, "", job), measure)] if measure else []
+    passing = remedies.first_passing([pin, *ladders(pipelines=not measure)], select)
+    return tuple(map(_with_size, passing)) if serving.requests_per_s else passing

@@ -1,0 +1,181 @@
+"""A replica's latency and throughput at each concurrency, and where on that curve it runs."""
+
+import functools
+from importlib import resources
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rankplan.cost.serving.load import at_concurrency, most_concurrency
+from rankplan.cost.serving.memory import ReplicaMemory
+from rankplan.cost.serving.replica import Replica, constants_of
+from rankplan.search.serving.shapes import Shaped, links_of
+from rankplan.spec.job import Job, Objective, Serving
+from rankplan.spec.plan import Range
+from rankplan.spec.value import Value
+from rankplan.units import MS
+
+EVERY_CONCURRENCY_UP_TO = 256
+STEP_BEYOND = 1.01
+
+Column = NDArray[np.float64]
+
+
+class Errors(Value, frozen=True, kw_only=True):
+    """Ranges of measured over predicted. See data/errors.toml."""
+
+    ttft: Range
+    tpot: Range
+    throughput: Range
+
+
+class Point(Value, frozen=True, kw_only=True):
+    """A whole deployment under one load."""
+
+    concurrency: float
+    ttft_ms: float
+    tpot_ms: float
+    requests_per_s: float
+
+
+class Curve(Value, frozen=True, kw_only=True, eq=False):
+    """One replica, from one request in flight to as many as it can run at once."""
+
+    replica: Replica
+    concurrency: Column
+    ttft_ms: Column
+    tpot_ms: Column
+    requests_per_s: Column
+    within: int  # how many entries, from the first, meet the objectives
+
+    @property
+    def capacity_per_s(self) -> float:
+        return float(self.requests_per_s[self.within - 1]) if self.within else 0.0
+
+    def point(self, at: int, replicas: int) -> Point:
+        return Point(
+            concurrency=float(self.concurrency[at]) * replicas,
+            ttft_ms=float(self.ttft_ms[at]),
+            tpot_ms=float(self.tpot_ms[at]),
+            requests_per_s=float(self.requests_per_s[at]) * replicas,
+        )
+
+
+@functools.cache
+def _errors() -> Errors:
+    text = resources.files("rankplan").joinpath("data/errors.toml").read_bytes()
+    return msgspec.convert(msgspec.toml.decode(text)["serving"], Errors)
+
+
+def unknown_inputs(job: Job) -> list[str]:
+    """What a prediction of latency needs and the job does not give."""
+    gpu = job.hardware.gpu
+    needs = {
+        "the model's whole shape": job.model.shape,
+        "cluster.gpu.bf16_tflops": gpu.bf16_tflops,
+        "cluster.gpu.hbm_gb_s": gpu.hbm_gb_s,
+    }
+    return [name for name, value in needs.items() if not value]
+
+
+def _concurrencies(most: int) -> Column:
+    each = np.arange(1.0, min(most, EVERY_CONCURRENCY_UP_TO) + 1)
+    if most <= EVERY_CONCURRENCY_UP_TO:
+        return each
+    steps = int(np.log(most / EVERY_CONCURRENCY_UP_TO) / np.log(STEP_BEYOND)) + 2
+    return np.append(each, np.geomspace(EVERY_CONCURRENCY_UP_TO, most, steps)[1:].round())
+
+
+def _within(objective: Objective, ttft_ms: Column, tpot_ms: Column) -> int:
+    missed = (ttft_ms > (objective.ttft_ms or np.inf)) | (tpot_ms > (objective.tpot_ms or np.inf))
+    return int(missed.argmax()) if missed.any() else len(missed)
+
+
+def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) -> Curve | None:
+    """None where the input cannot tell, or the cache holds no request."""
+    shape, gpu, cache_tokens = job.model.shape, job.hardware.gpu, memory.cache_tokens
+    if shape is None or unknown_inputs(job) or not cache_tokens:
+        return None
+    holds_longest = memory.fits and serving.reserve_gib is None
+    if not holds_longest and cache_tokens < serving.input_tokens.mean + serving.output_tokens.mean:
+        return None
+    replica = Replica(
+        shape=shape,
+        serving=serving,
+        layout=shaped.layout,
+        gpu=gpu,
+        links=links_of(job.hardware, shaped),
+        cache_tokens=cache_tokens,
+        constants=constants_of(gpu, serving),
+    )
+    concurrency = _concurrencies(max(int(most_concurrency(replica)), 1))
+    load = at_concurrency(replica, concurrency)
+    ttft_ms, tpot_ms = np.asarray(load.ttft_s) / MS, np.asarray(load.tpot_s) / MS
+    return Curve(
+        replica=replica,
+        concurrency=concurrency,
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
+        requests_per_s=np.asarray(load.requests_per_s),
+        within=_within(serving.objective, ttft_ms, tpot_ms),
+    )
+
+
+def _at_concurrency(curve: Curve, replicas: int, concurrency: int) -> Point:
+    busy = min(replicas, concurrency)
+    load = at_concurrency(curve.replica, concurrency / busy)
+    return Point(
+        concurrency=float(concurrency),
+        ttft_ms=float(load.ttft_s) / MS,
+        tpot_ms=float(load.tpot_s) / MS,
+        requests_per_s=float(load.requests_per_s) * busy,
+    )
+
+
+def _at_rate(curve: Curve, replicas: int, requests_per_s: float) -> Point:
+    """Below one request at a time a replica idles, and each request is as fast as a lone one."""
+    rates = np.maximum.accumulate(curve.requests_per_s[: curve.within])
+    share = requests_per_s / replicas
+
+    def read(column: Column) -> float:
+        return float(np.interp(share, rates, column[: curve.within]))
+
+    return Point(
+        concurrency=read(curve.concurrency) * min(share / float(rates[0]), 1) * replicas,
+        ttft_ms=read(curve.ttft_ms),
+        tpot_ms=read(curve.tpot_ms),
+        requests_per_s=requests_per_s,
+    )
+
+
+def operating_point(curve: Curve, serving: Serving, replicas: int) -> Point:
+    """At the job's load, or else the most within the objectives, or else one request a replica."""
+    if serving.concurrency:
+        return _at_concurrency(curve, replicas, serving.concurrency)
+    if serving.requests_per_s and serving.requests_per_s < curve.capacity_per_s * replicas:
+        return _at_rate(curve, replicas, serving.requests_per_s)
+    return curve.point(max(curve.within - 1, 0), replicas)
+
+
+def _spread(value: float, ratios: Range) -> Range:
+    return value * min(ratios[0], 1), value * max(ratios[1], 1)
+
+
+def estimates(point: Point, serving: Serving) -> dict[str, Any]:
+    """The figures that candidates and the frontier share, each with its range."""
+    errors, tokens_per_s = _errors(), point.requests_per_s * serving.output_tokens.mean
+    return {
+        "concurrency": point.concurrency,
+        "ttft_ms": point.ttft_ms,
+        "ttft_range_ms": _spread(point.ttft_ms, errors.ttft),
+        "tpot_ms": point.tpot_ms,
+        "tpot_range_ms": _spread(point.tpot_ms, errors.tpot),
+        "output_tokens_per_s": tokens_per_s,
+        "output_tokens_range_per_s": _spread(tokens_per_s, errors.throughput),
+    }
+
+
+def capacity_range_per_s(capacity_per_s: float) -> Range:
+    return _spread(capacity_per_s, _errors().throughput)

@@ -1,0 +1,64 @@
+"""The order of serving candidates. The first that passes is selected."""
+
+from itertools import groupby
+
+from rankplan.spec.job import Serving
+from rankplan.spec.plan import ServingCandidate
+
+NEAR_TIE = 0.03  # a layout this close to the most capacity wins on failure domains
+LOAD_CODES = frozenset({"ttft", "tpot", "request_rate"})  # another load or objective lifts them
+
+
+def capacity(candidate: ServingCandidate, serving: Serving) -> float:
+    """In requests a second, at the job's concurrency if it has one. 0 where it is not predicted."""
+    given = candidate.requests_per_s if serving.concurrency else candidate.capacity_requests_per_s
+    return given or 0.0
+
+
+def lacks_only_a_measurement(candidate: ServingCandidate) -> bool:
+    return [reason.code for reason in candidate.reasons] == ["pipeline_unmeasured"]
+
+
+def _standing(each: ServingCandidate, serving: Serving) -> tuple[float, ...]:
+    """What counts before capacity."""
+    predicted = each.tpot_ms is not None
+    sized = serving.requests_per_s and predicted and (each.passes or lacks_only_a_measurement(each))
+    return (
+        not each.passes,
+        not each.fits,
+        0 if each.fits else each.weight_gib_per_gpu,
+        len(each.reasons),
+        not predicted,
+        each.cp,  # never for throughput
+        each.layout.gpus if sized else 0,
+        each.pp
+        if predicted and not each.passes
+        else 0,  # the prediction is least tested on pipelines
+    )
+
+
+def ranked(candidates: list[ServingCandidate], serving: Serving) -> list[ServingCandidate]:
+    """With no capacity predicted all are ties: most replicas, fewest stages, then lowest TP."""
+
+    def standing(each: ServingCandidate) -> tuple[float, ...]:
+        return _standing(each, serving)
+
+    order = []
+    for _, group in groupby(sorted(candidates, key=standing), standing):
+        left = list(group)
+        while left:
+            near = (1 - NEAR_TIE) * max(capacity(each, serving) for each in left)
+            best = min(
+                (each for each in left if capacity(each, serving) >= near),
+                key=lambda each: (-each.replicas, -capacity(each, serving), each.pp, each.tp),
+            )
+            order.append(best)
+            left.remove(best)
+    return order
+
+
+def to_measure(candidates: list[ServingCandidate]) -> ServingCandidate | None:
+    """When nothing passes, the best pipeline that lacks only a measurement."""
+    if candidates[0].passes:
+        return None
+    return next(filter(lacks_only_a_measurement, candidates), None)

@@ -1,0 +1,81 @@
+"""The layouts that a serving job may take, where their replicas go, and the links they span."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from rankplan.cost.fabric import island_link
+from rankplan.cost.serving.replica import Links
+from rankplan.place.serving import Sites, replica_sites
+from rankplan.search.common import Site, divisors, gpu_budget, options
+from rankplan.spec.hardware import Hardware, Link
+from rankplan.spec.job import Job, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.placement import Placement
+from rankplan.spec.value import Value
+
+MOST_TP = 128
+ALL_STAGES_UP_TO = 8  # deeper pipelines are tried at powers of two
+MOST_STAGES = 128
+
+
+class Shaped(Value, frozen=True, eq=False):
+    """A layout, and where its replicas can go. No sites: it cannot be laid on these nodes."""
+
+    layout: Layout
+    sites: Sites | None
+    fixed: Placement | None = None  # where they already are
+
+
+def _replica_shapes(job: Job) -> Iterator[Layout]:
+    pins, budget, model = job.pins, gpu_budget(job), job.model
+    deepest = min(model.layers or MOST_STAGES, MOST_STAGES)
+    depths = [p for p in range(1, deepest + 1) if p <= ALL_STAGES_UP_TO or p & (p - 1) == 0]
+    for tp in options(pins.tp, divisors(model.heads or model.hidden_size or MOST_TP, MOST_TP)):
+        for pp in options(pins.pp, depths):
+            layout = Layout(tp=tp, cp=pins.cp or 1, pp=pp, dp=pins.dp or 1)
+            if layout.gpus <= budget:
+                yield layout
+
+
+def filled(job: Job, site: Site, layout: Layout) -> Shaped:
+    """With as many replicas as the GPUs hold, unless DP is pinned."""
+    sites = replica_sites(job.hardware, site.pool, layout)
+    if job.pins.dp is None:
+        most = gpu_budget(job) // layout.replica_gpus
+        layout = replace(layout, dp=min(most, sites.room if sites else 1))
+    return Shaped(layout, sites)
+
+
+def shaped_layouts(job: Job, serving: Serving, site: Site) -> list[Shaped]:
+    found = [filled(job, site, layout) for layout in _replica_shapes(job)]
+    found = [each for each in found if each.sites] or found
+    if serving.requests_per_s:  # `gpus` is then only a limit
+        return found
+    return [each for each in found if each.layout.gpus == serving.gpus] or found
+
+
+def slowest_link(hardware: Hardware, shaped: Shaped, *, with_cp: bool = False) -> Link:
+    """The slowest link that a TP group spans, or a CP group."""
+    layout, sites = shaped.layout, shaped.sites
+    if sites is None or not (sites.cp_in_domain if with_cp else sites.tp_in_domain):
+        return hardware.inter_node
+    span = layout.tp * (layout.cp if with_cp else 1)
+    if not sites.on_islands(span):
+        return hardware.pcie
+    return island_link(hardware, layout.cp if with_cp else layout.tp)
+
+
+def links_of(hardware: Hardware, shaped: Shaped) -> Links:
+    layout, sites = shaped.layout, shaped.sites
+    tp = slowest_link(hardware, shaped)
+    between_stages = hardware.inter_node
+    if sites and layout.replica_gpus <= sites.width:
+        on_island = sites.on_islands(layout.replica_gpus)
+        between_stages = island_link(hardware, 2) if on_island else hardware.pcie
+    return Links(
+        tp=tp,
+        tp_on_nvlink=bool(sites and layout.tp <= sites.width and sites.on_islands(layout.tp)),
+        cp=slowest_link(hardware, shaped, with_cp=True) if layout.cp > 1 else tp,
+        pp=between_stages,
+    )

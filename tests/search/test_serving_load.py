@@ -1,0 +1,166 @@
+"""Selection by capacity, the frontier, and sizing for a request rate."""
+
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from jobs import codes, degrees, merged, plan_and_ranks, planned, with_change
+from msgspec.structs import replace
+
+import rankplan
+from rankplan.api import plan_outcome
+from rankplan.report import plan_files
+from rankplan.search.repair import repair
+from rankplan.search.serving.ranking import ranked
+
+OBJECTIVE = {"ttft_ms": 2000, "tpot_ms": 40}
+JOB = {"model": "llama-3.1-70b", "cluster": "1x dgx-h100", "serve": {"objective": OBJECTIVE}}
+TP4 = {"tp": 4, "pp": 1}
+SGLANG = JOB | {"serve": {"engine": "sglang"}, "layout": TP4}  # vLLM has no CP at this TP
+
+
+def top(job=JOB, **changes):
+    return planned(job, **changes)["candidates"][0]
+
+
+def at_rate(replicas, nodes, **serve):
+    """A job whose rate is that of this many TP 4 replicas."""
+    rate = replicas * top(layout=TP4 | {"dp": 1})["capacity_requests_per_s"]
+    changes = {"cluster": f"{nodes}x dgx-h100", "serve": {"requests_per_s": rate} | serve}
+    return merged(JOB, changes)
+
+
+def test_capacity_decides_and_the_answers_say_so():
+    plan = planned(JOB)
+    best, *others = [each for each in plan["candidates"] if each["passes"]]
+    assert best["replicas"] < max(each["replicas"] for each in others)
+    assert all(best["output_tokens_per_s"] >= 0.97 * c["output_tokens_per_s"] for c in others)
+    assert "capacity" in plan["rationale"]
+    assert plan["questions"][4]["answer"].startswith("Capacity:")
+    assert plan["unjudged"] == []
+    assert best["tpot_range_ms"][0] < best["tpot_ms"] < best["tpot_range_ms"][1]
+
+
+def test_one_more_request_a_replica_breaks_an_objective():
+    most = top(layout=TP4)
+    concurrency = int(most["concurrency"])
+    same = top(layout=TP4, serve={"concurrency": concurrency})
+    assert same["passes"]
+    assert same["output_tokens_per_s"] == pytest.approx(most["output_tokens_per_s"])
+    assert codes(top(layout=TP4, serve={"concurrency": concurrency + 2})) & {"ttft", "tpot"}
+
+
+def test_idle_replicas_add_no_output():
+    one, two = (top(layout=TP4 | {"dp": dp}, serve={"concurrency": 1}) for dp in (1, 2))
+    assert one["output_tokens_per_s"] == two["output_tokens_per_s"]
+
+
+@pytest.mark.parametrize(("capacity", "replicas"), [(98, 4), (96, 2)])
+def test_a_near_tie_goes_to_more_failure_domains(capacity, replicas):
+    outcome = plan_outcome(JOB)
+    pair = [
+        replace(outcome.record.chosen, replicas=dp, capacity_requests_per_s=rate)
+        for dp, rate in ((2, 100), (4, capacity))
+    ]
+    assert ranked(pair, outcome.job.workload)[0].replicas == replicas
+
+
+@pytest.mark.parametrize("code", ["ttft", "tpot"])
+def test_an_objective_out_of_reach_binds_and_its_remedy_is_the_smallest(code):
+    job = merged(JOB, {"serve": {"objective": {f"{code}_ms": 1}}, "layout": {"pp": 1}})
+    plan, key = planned(job), f"serve.objective.{code}_ms"
+    assert plan["binding_constraints"] == [code]
+    (limit_ms,) = (each["change"][key] for each in plan["remedies"] if key in each["change"])
+    assert planned(with_change(job, {key: limit_ms}))["selected"]
+    assert planned(with_change(job, {key: limit_ms - 0.1}))["selected"] is None
+
+
+def test_a_pinned_layout_that_does_not_fit_keeps_its_predictions():
+    found = top(layout=TP4, serve={"reserve_gib": 70})
+    assert not found["fits"]
+    assert found["tpot_ms"] == top(layout=TP4)["tpot_ms"]
+
+
+def test_without_the_rates_of_the_gpu_the_load_is_unjudged():
+    cluster = {"nodes": 1, "gpus_per_node": 8, "gpu": {"memory_gib": 96}}
+    plan = planned(JOB, cluster=cluster, serve={"requests_per_s": 1})
+    assert degrees(plan["selected"]) == (2, 1, 4)
+    assert {each["code"] for each in plan["unjudged"]} == {"ttft", "tpot", "request_rate"}
+    assert plan["frontier"] == []
+
+
+def test_the_frontier_trades_tpot_for_output_and_is_on_the_page():
+    outcome = plan_outcome(JOB)
+    points = outcome.record.frontier
+    assert len({each.layout for each in points}) > 1
+    for faster, slower in pairwise(points):
+        assert faster.tpot_ms <= slower.tpot_ms
+        assert faster.output_tokens_per_s < slower.output_tokens_per_s
+    for each in points:
+        assert each.within_objectives == (each.tpot_ms <= 40 and each.ttft_ms <= 2000)
+    page = plan_files(outcome)["placement-decision.md"]
+    shown = page.split("## Throughput against latency")[1].split("##")[0]
+    assert f"{points[-1].output_tokens_per_s:,.0f} (" in shown
+    assert "estimates" in shown
+
+
+def test_cp_is_searched_only_for_a_deadline_that_needs_it():
+    long = merged(SGLANG, {"serve": {"input_tokens": 120_000}})
+    assert {each["cp"] for each in planned(long)["candidates"]} == {1}
+    assert "context_parallel_unneeded" in codes(top(long, layout={"cp": 2}))
+    lone_ms = top(long, serve={"concurrency": 1})["ttft_ms"]
+    plan = planned(long, serve={"objective": {"ttft_ms": 0.9 * lone_ms}})
+    assert plan["selected"]["cp"] == 2
+    assert any("less tested" in each for each in plan["warnings"])
+
+
+def test_cp_is_searched_for_a_context_that_outgrows_the_cache():
+    tokens = int(1.2 * top(SGLANG)["kv_cache_tokens"])
+    plan = planned(SGLANG, serve={"input_tokens": tokens})
+    assert plan["selected"]["cp"] == 2
+    assert any("beyond the model's context" in each for each in plan["warnings"])
+
+
+@pytest.mark.parametrize("survive", [False, True])
+def test_a_rate_is_placed_on_the_fewest_gpus(survive):
+    job = at_rate(2.5, nodes=3, survive_node_loss=survive)
+    plan, ranks = plan_and_ranks(job)
+    best = plan["candidates"][0]
+    assert len(ranks) == 24 - best["unused_gpus"] < 24
+    assert best["requests_per_s"] == job["serve"]["requests_per_s"]
+    lost = max(Counter(row["node"] for row in ranks).values()) if survive else 0
+    assert best["capacity_requests_per_s"] * (1 - lost / len(ranks)) >= best["requests_per_s"]
+    for tp in (2, 4, 8):
+        fewer = {"tp": tp, "pp": 1, "dp": (len(ranks) - 1) // tp}
+        assert not top(job, layout=fewer)["passes"]
+
+
+def test_a_cluster_too_small_is_told_how_many_gpus_it_takes():
+    cluster = {"nodes": 1, "gpus_per_node": 8, "gpu": "h100-sxm"}
+    job = at_rate(4.5, nodes=1) | {"cluster": cluster, "layout": TP4}
+    plan = planned(job)
+    assert (plan["selected"], plan["binding_constraints"]) == (None, ["request_rate"])
+    remedies = {each["kind"]: each for each in plan["remedies"]}
+    assert remedies["hardware"]["change"] == {"cluster.nodes": 3}
+    assert "20 GPUs" in remedies["hardware"]["message"]
+    assert planned(with_change(job, remedies["load"]["change"]))["selected"]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "survive", "words"),
+    [(1.5, True, "would not survive another"), (3.5, False, "no longer carried")],
+)
+def test_a_repair_says_what_load_is_left(replicas, survive, words):
+    plan = plan_outcome(at_rate(replicas, nodes=2, survive_node_loss=survive) | {"layout": TP4})
+    done, outcome = repair(plan, plan.placement, ["node0"])
+    assert outcome.record.selected.dp == 2
+    assert words in done.message
+
+
+@pytest.mark.parametrize(
+    "serve",
+    [{"requests_per_s": 1, "concurrency": 1}, {"survive_node_loss": True}, {"requests_per_s": 0}],
+)
+def test_a_load_that_makes_no_sense_is_refused(serve):
+    with pytest.raises(rankplan.InputError, match="requests_per_s"):
+        planned(JOB, serve=serve)
