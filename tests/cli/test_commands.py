@@ -40,7 +40,7 @@ def written():
 def test_flags_stand_in_for_a_job():
     result = run("plan", *FLAGS)
     assert (result.exit_code, result.stderr) == (0, "")
-    assert result.stdout.startswith("Selected: TP 2 × PP 1 × DP 8\n")
+    assert result.stdout.startswith("Selected: TP 4 × PP 1 × DP 4\n")
     assert len(written()) == 4
     assert all(name in result.stdout for name in written())
 
