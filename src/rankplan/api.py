@@ -18,6 +18,7 @@ from rankplan.report.cluster.affinity import affinity_findings
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster
+from rankplan.spec.findings import Finding
 from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.placement import Placement
@@ -70,6 +71,20 @@ def read_placed(path: str | os.PathLike[str]) -> tuple[Outcome, Placement]:
             remedy="Apply one of its remedies, and plan again.",
         )
     return outcome, outcome.placement
+
+
+def read_planned(path: str) -> Outcome:
+    """A stored plan, or a job file planned now."""
+    from rankplan.readers.stored_plan import holds_plan, read_plan
+
+    return read_plan(path) if holds_plan(Path(path)) else plan_outcome(path)
+
+
+def check_file(job: str, file: str) -> list[Finding]:
+    from rankplan.readers.text import read_text, unwrap_paste
+    from rankplan.verify.check import check
+
+    return check(unwrap_paste(read_text(Path(file))), file, read_planned(job))
 
 
 def repair_plan(path: str | os.PathLike[str], lost: str) -> tuple[Repair, Outcome | None]:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from rankplan.cli import output
+from rankplan.cli.check import check
 from rankplan.cli.discover import discover
 from rankplan.cli.hosts import hosts
 from rankplan.cli.plan import plan
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plan, discover, hosts, repair, where, schema],
+    commands=[plan, discover, hosts, repair, where, check, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="rankplan", message="rankplan %(version)s")

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -40,6 +41,15 @@ _POSITIVE = frozenset(
 
 class _Header(msgspec.Struct):
     format_version: int
+
+
+def holds_plan(path: Path) -> bool:
+    """Whether `path` is a plan or its folder. A job file has no format version."""
+    with suppress(OSError, ValueError, InputError):
+        return path.is_dir() or (
+            path.is_file() and '"format_version"' in read_text(path, MAX_PLAN_BYTES)
+        )
+    return False
 
 
 def read_plan(path: str | os.PathLike[str]) -> Outcome:

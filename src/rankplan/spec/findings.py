@@ -1,0 +1,22 @@
+"""What `check` and `approve` say."""
+
+from typing import Literal
+
+from rankplan.spec.value import Value
+
+# A fault makes `check` exit 1. Unknown is what the input does not let it work out.
+Severity = Literal["fault", "caution", "unknown", "info"]
+
+
+class Finding(Value, frozen=True, kw_only=True, omit_defaults=True):
+    code: str
+    severity: Severity
+    message: str
+    line: int | None = None
+    fix: str | None = None
+
+
+class Criterion(Value, frozen=True, kw_only=True):
+    name: str
+    met: bool
+    message: str

@@ -1,0 +1,1 @@
+"""Judges what somebody has, and what was measured, against a plan."""
