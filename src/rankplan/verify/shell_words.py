@@ -1,0 +1,158 @@
+"""Expands one shell word, as far as the script's own text decides its value."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterator
+
+from rankplan.verify.shell_tokens import CLOSE, MAX_DEPTH, OPEN, skip, too_involved
+
+_MAX_STEPS = 20_000_000  # about one for each character produced
+_MAX_SOURCE = 300
+_PIECE = re.compile(r"""[^'"`$\\\x01]+|\$(?:[A-Za-z_]\w*|[0-9@*#?!$])""")
+_BRACED = re.compile(r"(#?)(\w+|[@*])(?:\[([^]]*)\])?(?:(:?[-=?+])(.*))?", re.DOTALL)
+_FIELD = re.compile(r"(?:\x01[^\x02]*\x02?|[^\s\x01])++|\s+")
+# A launcher sets these, so their defaults are not what a job sees.
+_SET_AT_LAUNCH = re.compile(
+    r"(?:SLURMD?|OMPI|PMIX?|PET|LWS)_\w+|(?:LOCAL_|NODE_|GROUP_)?RANK|JOB_COMPLETION_INDEX"
+)
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda a, b: abs(a) // abs(b) * (1 if a * b >= 0 else -1),
+    ast.Mod: lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1),
+}
+
+
+def unmarked(text: str) -> str:
+    return text.replace(OPEN, "").replace(CLOSE, "")
+
+
+def unknown(source: str) -> str:
+    return OPEN + unmarked(source)[:_MAX_SOURCE].replace("\n", " ") + CLOSE
+
+
+class Expander:
+    """Holds the variables. Each is a tuple of elements; a plain one has one."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, tuple[str, ...]] = {}
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise too_involved("expands to more than can be read")
+
+    def text(self, raw: str, depth: int = 0, *, quoted: bool = False) -> str:
+        return "".join(" ".join(parts) for parts, _ in self._pieces(raw, quoted, depth))
+
+    def fields(self, raw: str) -> list[str]:
+        done: list[list[str]] = [[]]
+        for parts, splits in self._pieces(raw, False, 0):
+            for at, part in enumerate(_FIELD.findall(" ".join(parts)) if splits else parts):
+                if splits and part.isspace():
+                    done.append([])
+                elif at and not splits:
+                    done.append([part])
+                else:
+                    done[-1].append(part)
+        return ["".join(parts) for parts in done if parts]
+
+    def _pieces(self, raw: str, quoted: bool, depth: int) -> Iterator[tuple[tuple[str, ...], bool]]:
+        """Each piece's elements, and whether white space splits them."""
+        if depth > MAX_DEPTH:
+            raise too_involved(f"nests more than {MAX_DEPTH} deep")
+        at = 0
+        while at < len(raw):
+            if simple := _PIECE.match(raw, at):
+                end = simple.end()
+            elif quoted and raw.startswith(("'", '"', "$'"), at):
+                end = at + 1
+            else:
+                end = skip(raw, at)
+            piece, at = raw[at:end], end
+            self.spend(len(piece) + 10)
+            if piece[0] == '"' and not quoted:
+                inside = piece[1:].removesuffix('"')
+                yield from self._pieces(inside, True, depth + 1) if inside else [(("",), False)]
+            elif piece[0] in "$`" and len(piece) > 1 and not piece.startswith("$'"):
+                parts = self._substitute(piece, depth + 1)
+                self.spend(sum(len(part) + 10 for part in parts))
+                yield parts, not quoted
+            else:
+                yield (_literal(piece, quoted),), False
+
+    def _substitute(self, piece: str, depth: int) -> tuple[str, ...]:
+        if piece.startswith("$(("):
+            return (self._arithmetic(piece[3:-2], depth),)
+        if cat := re.match(r"\$\(\s*cat\s*<<-?\s*(['\"]?)(\w+)\1\n", piece):
+            body = piece[cat.end() :].rpartition(cat[2])[0].rstrip()
+            return (body if cat[1] else self.text(body, depth, quoted=True),)
+        if piece.startswith(("$(", "`")):
+            return (unknown(re.sub(r"\$\{?(\w+)\}?", self._spelt_out, piece[:_MAX_SOURCE])),)
+        parts = _BRACED.fullmatch(piece[2:-1] if piece[1] == "{" else piece[1:])
+        if parts is None:
+            return (unknown(piece),)
+        count, name, index, how, other = parts.groups()
+        held = self.values.get(name)
+        absent = held is None or (how in (":-", ":=", ":+") and not any(held))
+        if how and how[-1] in "-=" and absent and not _SET_AT_LAUNCH.fullmatch(name):
+            held = (self.text(other, depth),)
+            if how[-1] == "=":
+                self.values[name] = held
+            return held
+        if held is None:
+            return (unknown(piece),)
+        if how and how[-1] == "+":
+            return ("" if absent else self.text(other, depth),)
+        self.spend(len(held))
+        sure = not any(OPEN in each for each in held)
+        if index in ("@", "*") or name in "@*":
+            if count:
+                return (str(len(held)) if sure else unknown(piece),)
+            return held if "@" in (index, name) else (" ".join(held),)
+        place = self._arithmetic(index, depth) if index else "0"
+        if count or not place.isdigit():
+            return (unknown(piece),)
+        return held[int(place) :][:1] or ("" if sure else held[-1],)
+
+    def _spelt_out(self, variable: re.Match[str]) -> str:
+        return " ".join(self.values.get(variable[1], (variable[0],))[:9])[:_MAX_SOURCE]
+
+    def _arithmetic(self, raw: str, depth: int) -> str:
+        self.spend(200)
+        text = unmarked(self.text(raw[:_MAX_SOURCE], depth))[:_MAX_SOURCE]
+        text = re.sub(r"(?<![\w${])([A-Za-z_]\w*)", self._spelt_out, text).strip()
+        if (
+            len(text) < 100
+            and re.fullmatch(r"[-+*/%() 0-9]+", text)
+            and not re.search(r"[\d)] *\(", text)
+        ):
+            try:
+                return str(_evaluate(ast.parse(text, mode="eval").body))
+            except (SyntaxError, ValueError, ZeroDivisionError):
+                pass
+        return unknown(f"$(({text}))")
+
+
+def _evaluate(node: ast.expr) -> int:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return node.value
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_evaluate(node.operand)
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right))
+    raise ValueError("not simple arithmetic")
+
+
+def _literal(piece: str, quoted: bool) -> str:
+    if piece[0] == "\\":
+        if piece == "\\\n":
+            return ""
+        return piece if quoted and piece[1:] not in '$`"\\' else piece[1:]
+    if piece.startswith("$'"):
+        escapes = {"n": "\n", "t": "\t", "'": "'", "\\": "\\"}
+        return re.sub(r"\\(.)", lambda found: escapes.get(found[1], found[0]), piece[2:-1])
+    return piece[1:].removesuffix("'") if piece[0] == "'" and not quoted else piece
