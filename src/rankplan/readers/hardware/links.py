@@ -35,21 +35,26 @@ def links_in_node(
     return intra_node, pcie, notes + (pcie_notes if len(interior.islands) > 1 else ())
 
 
+def line_rate_gbps(
+    section: ClusterSection, choice: GpuChoice, system: System | None, gpus_per_node: int
+) -> float:
+    usual = system or choice.entry
+    # NICs come with GPUs, so part of a node has that part of its network.
+    per_gpu_gbps = usual.network_gbps_per_node / usual.gpus_per_node
+    return section.network_gbps_per_node or per_gpu_gbps * gpus_per_node
+
+
 def link_between_nodes(
     section: ClusterSection, choice: GpuChoice, system: System | None, gpus_per_node: int
 ) -> tuple[Link, Notes]:
     given = section.links.inter_node if section.links else None
     usual = system or choice.entry
-    line_gbps = section.network_gbps_per_node
+    line_gbps = line_rate_gbps(section, choice, system, gpus_per_node)
     notes: Notes = ()
-    if line_gbps is None:
-        # NICs come with GPUs, so part of a node has that part of its network.
-        per_gpu_gbps = usual.network_gbps_per_node / usual.gpus_per_node
-        line_gbps = per_gpu_gbps * gpus_per_node
-        if not (given and given.bandwidth_gb_s):
-            like = f"in {system.name}" if system else f"is usual for {choice.entry.gpu.name}"
-            why = f"{per_gpu_gbps:g} Gb/s a GPU, as {like}"
-            notes = (Default("cluster.network_gbps_per_node", f"{line_gbps:g}", why),)
+    if section.network_gbps_per_node is None and not (given and given.bandwidth_gb_s):
+        like = f"in {system.name}" if system else f"is usual for {choice.entry.gpu.name}"
+        why = f"{line_gbps / gpus_per_node:g} Gb/s a GPU, as {like}"
+        notes = (Default("cluster.network_gbps_per_node", f"{line_gbps:g}", why),)
     network = usual.network
     assumed = Link(
         line_gbps / BITS_PER_BYTE / gpus_per_node * network.efficiency,

@@ -10,14 +10,18 @@ from rankplan.readers.hardware.figures import Figures, figures_of, weakest
 from rankplan.readers.hardware.gpu import GpuChoice, choose_gpu, with_rates
 from rankplan.readers.hardware.interior import resolve_interior
 from rankplan.readers.hardware.kinds import keep_alike, main_type, other_kinds, product_mismatch
+from rankplan.readers.hardware.links import line_rate_gbps
+from rankplan.readers.hardware.measured import Machine
+from rankplan.readers.hardware.measurements import measured_oversubscription, with_measurements
 from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
 from rankplan.readers.hardware.notes import Notes, counted
 from rankplan.readers.hardware.partly_free import free_nodes, listed_gpus
-from rankplan.readers.hardware.section import ClusterSection, GpuSection
+from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
 from rankplan.readers.hardware.sources import Sources, read_sources
 from rankplan.spec.cluster import Cluster, NodeType
 from rankplan.spec.hardware import FreeNode, Hardware
 from rankplan.spec.value import Default
+from rankplan.units import BITS_PER_BYTE
 
 _COUNTED = "counted from the links in the fabric's files"
 
@@ -61,10 +65,11 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
     figures = figures_of(section, choice, interior, system)
     others = other_kinds(cluster, [each.node for each in nodes], kind, choice) if mix else []
     figures = weakest([figures, *_figures_of_others(section, others, per_node, system)])
+    figures = _as_measured(figures, section, sources, choice, per_node)
     domain_notes: Notes = ()
     if figures.has_nvlink:
         cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
-    ratios, ratio_notes = _oversubscription(section, sources.cluster)
+    ratios, ratio_notes = _oversubscription(section, sources)
     name = figures.gpu.name if figures.gpu.name in gpus() else f"GPUs ({figures.gpu.name})"
     hardware = Hardware(
         cluster=cluster,
@@ -81,6 +86,20 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
     )
     about_nodes = node_notes + gpu_notes + interior_notes + kind_notes + domain_notes
     return hardware, about_nodes + rate_notes + figures.notes + ratio_notes
+
+
+def _as_measured(
+    figures: Figures, section: ClusterSection, sources: Sources, choice: GpuChoice, per_node: int
+) -> Figures:
+    islands = figures.islands
+    widest = max(choice.entry.nvlink_gpus, per_node)
+    machine = Machine(
+        figures=figures,
+        gpus_per_node=per_node,
+        line_gb_s=line_rate_gbps(section, choice, sources.system, per_node) / BITS_PER_BYTE,
+        domain_gpus=max(map(len, islands)) if len(islands) > 1 else widest,
+    )
+    return with_measurements(sources.measured, machine, section.links or LinksSection())
 
 
 def _figures_of_others(
@@ -123,8 +142,8 @@ def _rack_domains(
     )
 
 
-def _oversubscription(section: ClusterSection, fabric: Cluster) -> tuple[tuple[float, ...], Notes]:
-    given = section.oversubscription
+def _oversubscription(section: ClusterSection, sources: Sources) -> tuple[tuple[float, ...], Notes]:
+    given, fabric = section.oversubscription, sources.cluster
     if isinstance(given, int | float):
         return (float(given),), ()
     if given:
@@ -132,6 +151,9 @@ def _oversubscription(section: ClusterSection, fabric: Cluster) -> tuple[tuple[f
     if fabric.oversubscription:
         ratios = ", ".join(f"{ratio:g}:1" for ratio in fabric.oversubscription)
         return fabric.oversubscription, (Default("cluster.oversubscription", ratios, _COUNTED),)
+    if measured := measured_oversubscription(sources.measured):
+        ratio, file = measured
+        return (ratio,), (Default("cluster.oversubscription", f"{ratio:.3g}:1", f"as in {file}"),)
     if len({node.switches[0] for node in fabric.nodes if node.switches}) < 2:
         return (), ()
     why = "the fabric's files do not give the capacity of the uplinks"

@@ -120,6 +120,10 @@ class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     links: Annotated[
         LinksSection | None, Meta(description="Effective link figures, used as given.")
     ] = None
+    measurements: Annotated[
+        _Texts | None,
+        Meta(description="Probe output or nccl-tests logs, whose figures replace the links'."),
+    ] = None
 
 
 def listed(value: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -7,15 +7,21 @@ from rankplan.catalog import System, find_gpu, find_system, systems
 from rankplan.errors import InputError
 from rankplan.readers.hardware.notes import suggestion
 from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
+from rankplan.readers.measurements import read_measurement
+from rankplan.readers.measurements.nccl_tests import Sweep
 from rankplan.readers.topology import read_cluster, read_options, split_hosts
 from rankplan.spec.cluster import Cluster
+from rankplan.spec.probe import Probe
 from rankplan.spec.value import Value
+
+Measured = tuple[str, Probe | tuple[Sweep, ...]]  # a file's name, and what it holds
 
 
 class Sources(Value, frozen=True, kw_only=True):
     cluster: Cluster  # all files merged; empty when there are none
     system: System | None = None
     preset_nodes: int | None = None  # None for a bare system name, which fixes no count
+    measured: tuple[Measured, ...] = ()
 
 
 def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sources:
@@ -48,7 +54,9 @@ def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sour
             place="cluster.node",
             remedy="Give the output of `nvidia-smi topo -m`; switches go under cluster.fabric.",
         )
-    return Sources(cluster=cluster, system=system, preset_nodes=preset_nodes)
+    logs = [_file(folder, name, "cluster.measurements")[1] for name in listed(section.measurements)]
+    measured = tuple((path.name, read_measurement(path)) for path in logs)
+    return Sources(cluster=cluster, system=system, preset_nodes=preset_nodes, measured=measured)
 
 
 def _split_count(text: str) -> tuple[str | None, str]:
