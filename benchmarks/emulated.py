@@ -1,0 +1,62 @@
+"""What the host order is worth on an emulated fabric. As root: python benchmarks/emulated.py"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from scipy.optimize import brentq
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from real.rigs import network, shaped
+
+STEPS = 3
+FREE_LINKS = {"links": {"inter_node": {"bandwidth_gb_s": 1000, "latency_us": 1}}}
+
+
+def run_on(fabric, outcome):
+    with tempfile.TemporaryDirectory() as scratch, fabric() as net:
+        return shaped.train(net, outcome, Path(scratch), STEPS)
+
+
+def fitted_tflops(folder):
+    """The rate at which the predicted step on free links takes as long as an unshaped run's."""
+    step_s = run_on(network.network, shaped.planned(shaped.job(folder), "plan")).step_s
+
+    def excess_s(tflops):
+        job = shaped.job(folder, tflops)
+        job["cluster"] |= FREE_LINKS
+        return shaped.planned(job, "plan").record.chosen.step_time_s - step_s
+
+    print(f"The GPU's rate is fitted to a step of {step_s:.2f} s on links that are not shaped.\n")
+    return brentq(excess_s, 0.01, 100, rtol=1e-3)
+
+
+def compare_orders(job):
+    print(
+        "| emulated order | uplink MB: predicted | counted | error | step s: predicted | measured "
+        "| the plan's speed-up: predicted | measured |\n" + "|---" * 8 + "|"
+    )
+    steps_s = {}
+    for order in shaped.ORDERS:
+        outcome = shaped.planned(job, order)
+        run, predicted = run_on(shaped.shaped, outcome), shaped.predicted_uplink_bytes(outcome)
+        steps_s[order] = outcome.record.chosen.step_time_s, run.step_s
+        cells = [f"{predicted / 1e6:.3f}", f"{run.uplink_bytes / 1e6:.3f}"]
+        cells += [f"{run.uplink_bytes / predicted - 1:+.1%}"]
+        cells += [f"{each:.2f}" for each in steps_s[order]]
+        cells += [f"{a / b:.2f}" for a, b in zip(steps_s[order], steps_s["plan"], strict=True)]
+        print(f"| {order} | {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    print(
+        f"Emulated on {os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f} at the start."
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        compare_orders(shaped.job(folder, fitted_tflops(folder)))
+
+
+if __name__ == "__main__":
+    main()
