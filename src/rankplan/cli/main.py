@@ -5,10 +5,12 @@ from typing import Any
 import click
 
 from rankplan.cli import output
+from rankplan.cli.approve import approve
 from rankplan.cli.check import check
 from rankplan.cli.discover import discover
 from rankplan.cli.hosts import hosts
 from rankplan.cli.plan import plan
+from rankplan.cli.probe import probe
 from rankplan.cli.repair import repair
 from rankplan.cli.schema import schema
 from rankplan.cli.where import where
@@ -34,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[plan, discover, hosts, repair, where, check, schema],
+    commands=[plan, discover, hosts, repair, where, probe, check, approve, schema],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="rankplan", message="rankplan %(version)s")

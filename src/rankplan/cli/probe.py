@@ -1,0 +1,68 @@
+"""`rankplan probe`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rankplan.cli import output
+from rankplan.units import GIB, MIB
+
+_FILE = click.Path(readable=False)
+
+
+@click.command(short_help="Measure the links, and find slow nodes and hidden leaves.")
+@click.argument("plan", type=_FILE, required=False)
+@click.option("--out", metavar="FILE", type=_FILE, default="probe.json", show_default=True)
+@click.option("--fabric-out", metavar="FILE", type=_FILE, help="Write the leaves as topology.conf.")
+@click.option(
+    "--max-bytes",
+    metavar="N",
+    type=click.IntRange(1024, 4 * GIB),
+    default=256 * MIB,
+    show_default=True,
+    help="The largest message.",
+)
+@click.option(
+    "--time-limit",
+    metavar="S",
+    type=click.IntRange(1, 86_400),
+    default=600,
+    show_default=True,
+    help="Fail after this many seconds.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+def probe(plan: str | None, out: str, fabric_out: str | None, **options: Any) -> None:
+    """Time collectives and sends between the ranks that it is started as, one for each GPU.
+
+    With PLAN, an output folder or its parallelism-plan.json, it also times the plan's own
+    messages on the plan's own groups. Rank 0 prints and writes the result. It needs PyTorch.
+
+    \b
+    Example:
+      srun --nodes 16 --ntasks-per-node 8 rankplan probe --fabric-out topology.conf
+    """
+    from rankplan import api
+    from rankplan.folder import write_file
+    from rankplan.report.probe import fabric_conf, probe_json, probe_lines
+    from rankplan.verify.probe.planned import Planned, planned_of
+    from rankplan.verify.probe.run import run_probe
+
+    planned = Planned()
+    if plan is not None:
+        outcome, placement = api.read_placed(plan)
+        planned = planned_of(outcome.job, placement)
+    if fabric_out is not None:
+        planned = planned.unwired()
+    found = run_probe(planned, options["max_bytes"], options["time_limit"], output.complain)
+    if found is None:
+        return
+    # Shown first, so that a file that cannot be written does not lose the result.
+    if options["as_json"]:
+        output.show_json(probe_json(found))
+    else:
+        output.show(probe_lines(found, plan, output.columns()))
+    for path, render in ((out, probe_json), (fabric_out, fabric_conf)):
+        if path is not None:
+            write_file(Path(path), render(found))
+            output.complain(f"Wrote {path}")

@@ -1,0 +1,101 @@
+"""A probe's result: for the screen, as JSON, and as a fabric."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from rankplan.hostlist import check_host_name, compress
+from rankplan.report.words import aligned, count, figure, printable
+from rankplan.spec.probe import Probe, Reach, Timing
+
+Line = tuple[str, str]
+
+_REACHES: dict[Reach, str] = {
+    "intra_node": "inside a node",
+    "intra_leaf": "inside a leaf",
+    "inter_leaf": "across leaves",
+    "inter_node": "between nodes",
+}
+
+
+def probe_json(probe: Probe) -> str:
+    return msgspec.json.format(msgspec.json.encode(probe)).decode() + "\n"
+
+
+def fabric_conf(probe: Probe) -> str:
+    """Slurm's topology.conf. Where no leaves showed, one switch holds every host."""
+    hosts = [check_host_name(each) for each in dict.fromkeys(each.host for each in probe.ranks)]
+    if not probe.leaves or not probe.leaves.groups:
+        return f"# rankplan probe found no leaves.\nSwitchName=all Nodes={compress(hosts)}\n"
+    groups = probe.leaves.groups
+    lines = [f"# Inferred by rankplan probe, with {probe.leaves.confidence} confidence."]
+    lines += [f"SwitchName=leaf{at} Nodes={compress(each)}" for at, each in enumerate(groups)]
+    lines.append(f"SwitchName=spine Switches=leaf[0-{len(groups) - 1}]")
+    return "\n".join(lines) + "\n"
+
+
+def probe_lines(probe: Probe, plan: str | None, width: int) -> list[Line]:
+    hosts = count(len({each.host for each in probe.ranks}), "host")
+    lines = [
+        (f"Measured {count(len(probe.ranks), 'rank')} on {hosts} with {probe.backend}", "good")
+    ]
+    links = [
+        (_REACHES[reach], f"{link.bandwidth_gb_s:.4g}", figure(link.latency_us))
+        for reach, link in probe.links.items()
+    ]
+    lines += _table(("Link", "GB/s per GPU", "µs per step"), links, words=1)
+    if probe.oversubscription is not None:
+        lines.append((f"Leaf uplinks are oversubscribed {probe.oversubscription:.1f}:1.", "plain"))
+    lines += _table(("Groups", "Operation", "Ranks", "Bytes", "ms"), _largest(probe.timings), 2)
+    lines += [("", "plain"), *_leaves(probe, width), *_slow(probe, plan)]
+    for warning in probe.warnings:
+        lines += [(line, "warning") for line in textwrap.wrap(warning, width)]
+    return [(printable(text), tone) for text, tone in lines]
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> list[Line]:
+    right = [at >= words for at in range(len(head))]
+    first, *rest = ("  ".join(row) for row in aligned([head, *rows], right))
+    return [("", "plain"), (first, "heading"), *((row, "plain") for row in rest)]
+
+
+def _largest(timings: Sequence[Timing]) -> list[tuple[str, ...]]:
+    """Each series runs from small to large, so its last timing stays."""
+    last = {(each.axis, each.reach, each.operation, each.ranks): each for each in timings}
+    return [
+        (
+            (f"{each.axis.upper()}, " if each.axis else "") + _REACHES[each.reach],
+            each.operation.replace("_", "-"),
+            f"{each.ranks:,}",
+            f"{each.bytes:,}",
+            figure(each.time_us / 1000),
+        )
+        for each in last.values()
+    ]
+
+
+def _leaves(probe: Probe, width: int) -> Iterator[Line]:
+    if probe.leaves is None:
+        return
+    groups, confidence = probe.leaves.groups, probe.leaves.confidence
+    found = f"{len(groups)} leaves inferred, with {confidence} confidence"
+    yield (found if groups else "No leaves found"), "heading"
+    for at, group in enumerate(groups):
+        yield f"  leaf{at}  {compress(group)}", "plain"
+    for line in textwrap.wrap(probe.leaves.basis, width - 2):
+        yield f"  {line}", "plain"
+
+
+def _slow(probe: Probe, plan: str | None) -> Iterator[Line]:
+    if not probe.slow:
+        few = len({each.host for each in probe.ranks}) < 3
+        yield ("Too few hosts to tell a slow one." if few else "No slow node or link."), "plain"
+        return
+    for each in probe.slow:
+        what = f"Slow {'node' if len(each.hosts) == 1 else 'link'} {' to '.join(each.hosts)}"
+        yield f"{what}: {each.bandwidth_gb_s:.3g} GB/s, where {each.usual_gb_s:.3g} is usual", "bad"
+    # Losing either end takes a slow link out of the job.
+    lost = shlex.quote(compress({each.hosts[-1] for each in probe.slow}))
+    yield f"  rankplan repair {shlex.quote(plan or 'PLAN')} --lost {lost} --out repaired", "plain"

@@ -1,0 +1,152 @@
+"""Runs trials on torch.distributed: NCCL where there are GPUs, gloo otherwise."""
+
+import importlib
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from rankplan.errors import InputError
+from rankplan.spec.probe import RankSeen
+from rankplan.verify.probe.process import gpu_index
+from rankplan.verify.probe.trials import VALUE_BYTES, Group, Trial
+
+REPEATS = 2  # the quicker counts, since noise only adds time
+PINGS = 3
+
+
+def _import_torch() -> Any:
+    try:
+        torch = importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        remedy = "Run it in the environment of your job, or `pip install torch`."
+        raise InputError(f"the probe needs PyTorch: {error}", remedy=remedy) from error
+    if not torch.distributed.is_available():
+        raise InputError("this PyTorch has no torch.distributed", remedy="Install one that has.")
+    return torch
+
+
+class Runner:
+    """One rank's end. Every rank must make the same calls in the same order."""
+
+    def __init__(self, here: RankSeen) -> None:
+        self.torch = _import_torch()
+        self.dist = self.torch.distributed
+        self.here = here
+        self.backend = "gloo"
+        self.device = self.torch.device("cpu")
+        self._groups: dict[Group, Any] = {}
+        self.torch.set_num_threads(1)
+        if self.torch.cuda.is_available() and self.dist.is_nccl_available():
+            self._take_gpu()
+
+    def _take_gpu(self) -> None:
+        cuda, local = self.torch.cuda, self.here.local_rank or 0
+        index = local if cuda.device_count() > 1 else 0  # a launcher may show each rank its own
+        if index >= cuda.device_count():
+            problem = f"local rank {local} has no GPU, as {cuda.device_count()} are visible"
+            raise InputError(problem, remedy="Start one rank for each GPU.")
+        cuda.set_device(index)
+        self.backend, self.device = "nccl", self.torch.device("cuda", index)
+        gpu = cuda.get_device_properties(index)
+        uuid = f"GPU-{gpu.uuid}" if hasattr(gpu, "uuid") else None
+        self.here = msgspec.structs.replace(
+            self.here, gpu=gpu_index(uuid) if uuid else None, gpu_uuid=uuid, gpu_name=gpu.name
+        )
+
+    def join(self, limit_s: float) -> list[RankSeen]:
+        # Without device_id, NCCL makes each group among its members alone, all groups at once.
+        self.dist.init_process_group(self.backend, timeout=timedelta(seconds=limit_s))
+        # NCCL lets a few ranks send in a batch only after a collective of them all.
+        self._barrier()
+        seen: list[Any] = [None] * self.dist.get_world_size()
+        self.dist.all_gather_object(seen, msgspec.json.encode(self.here))
+        return [msgspec.json.decode(each, type=RankSeen) for each in seen]
+
+    def leave(self) -> None:
+        self._barrier()
+        self.dist.destroy_process_group()
+
+    def measure(self, trial: Trial) -> list[float]:
+        everyone = trial.groups + trial.pings
+        if trial.operation != "send":
+            for group in trial.groups:  # every rank must name every group
+                if group not in self._groups:
+                    self._groups[group] = self.dist.new_group(list(group))
+        at = next((at for at, group in enumerate(everyone) if self.here.rank in group), None)
+        call: Callable[[], object] = self._wait
+        calls, delay_s = trial.calls, 0.0
+        if at is not None:
+            tiny = msgspec.structs.replace(trial, bytes=VALUE_BYTES * len(everyone[at]))
+            pings = at >= len(trial.groups)
+            call = self._call(tiny if pings else trial, everyone[at])
+            calls, delay_s = (PINGS, trial.ping_after_s) if pings else (calls, delay_s)
+            # NCCL connects at first use, and chooses its channels by the size.
+            (call if self.backend == "nccl" else self._call(tiny, everyone[at]))()
+        times = [[0.0] * len(everyone) for _ in range(REPEATS)]
+        for row in times:
+            took_s = self._timed(call, calls, delay_s)
+            if at is not None:
+                row[at] = took_s
+        shared = self.torch.tensor(times, dtype=self.torch.float64, device=self.device)
+        self.dist.all_reduce(shared, self.dist.ReduceOp.MAX)
+        return list(shared.amin(dim=0).tolist())
+
+    def _timed(self, call: Callable[[], object], calls: int, delay_s: float) -> float:
+        self._barrier()
+        if delay_s:
+            time.sleep(delay_s)
+            call()  # so that both ends start together
+            self._wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        self._wait()
+        return (time.perf_counter() - start) / calls
+
+    def _wait(self) -> None:
+        """NCCL's calls return once they are queued."""
+        if self.backend == "nccl":
+            self.torch.cuda.synchronize(self.device)
+
+    def _barrier(self) -> None:
+        self.dist.all_reduce(self._zeros(1))
+        self._wait()
+
+    def _zeros(self, values: int) -> Any:
+        return self.torch.zeros(values, dtype=self.torch.float32, device=self.device)
+
+    def _call(self, trial: Trial, ranks: Group) -> Callable[[], object]:
+        dist, values = self.dist, trial.bytes // VALUE_BYTES
+        whole = self._zeros(values)
+        if trial.operation == "send":
+            return self._send(whole, ranks, trial.loop)
+        group = self._groups[ranks]
+        if trial.operation == "all_reduce":
+            return partial(dist.all_reduce, whole, group=group)
+        if trial.operation == "all_to_all":
+            return partial(dist.all_to_all_single, self._zeros(values), whole, group=group)
+        part = self._zeros(values // len(ranks))
+        # Newer releases have renamed these two.
+        if trial.operation == "all_gather":
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return partial(gather, whole, part, group=group)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return partial(scatter, part, whole, group=group)
+
+    def _send(self, data: Any, ranks: Group, loop: bool) -> Callable[[], None]:
+        """In one batch, or NCCL would deadlock where two ranks send to each other."""
+        dist, at, steps = self.dist, ranks.index(self.here.rank), []
+        if loop or at > 0:
+            steps.append(dist.P2POp(dist.irecv, self._zeros(len(data)), ranks[at - 1]))
+        if loop or at < len(ranks) - 1:
+            steps.append(dist.P2POp(dist.isend, data, ranks[(at + 1) % len(ranks)]))
+
+        def send() -> None:
+            for work in dist.batch_isend_irecv(steps):
+                work.wait()
+
+        return send

@@ -1,0 +1,153 @@
+"""The order of the tests, and the result. Every rank runs this, and gets the same answer."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from msgspec.structs import replace
+
+from rankplan.spec.probe import Operation, Probe, RankSeen, Reach, Slow, Timing
+from rankplan.units import GB, US
+from rankplan.verify.probe import fit, rounds
+from rankplan.verify.probe.pairs import run_pairs
+from rankplan.verify.probe.planned import Planned
+from rankplan.verify.probe.slow import slow_inside
+from rankplan.verify.probe.trials import Bench, Group, Leaves, Trial, leaf_numbers, with_bytes
+
+ENOUGH_S = 0.12
+SMALL_BYTES = 256
+SMALL_CALLS = 10
+RING_HOSTS = 4
+
+
+def survey(bench: Bench, backend: str, ranks: Sequence[RankSeen], planned: Planned) -> Probe:
+    known = planned.leaves(list(bench.ranks_of))
+    found = run_pairs(bench, known)
+    leaves = known or (found.leaves.groups if found.leaves else ())
+    # The links' figures are those of a sound cluster.
+    bad = {each.hosts[-1] for each in found.slow}
+    sound = tuple(
+        kept
+        for leaf in leaves or (bench.ranks_of,)
+        if (kept := tuple(h for h in leaf if h not in bad))
+    )
+    slow = found.slow + tuple(_slow_inside(bench, bad))
+    bad |= {each.hosts[-1] for each in slow}
+    timings, links = [], {}
+    for reach, (rings, pairs) in _reaches(bench, sound, bool(leaves), bad).items():
+        made = _operations(bench, reach, rings, pairs)
+        links[reach] = fit.fit_link(made)
+        timings += made
+    ratio = None
+    if "intra_leaf" in links and len(sound) > 1:
+        ratio = _oversubscription(bench, sound, leaves, links["intra_leaf"].bandwidth_gb_s)
+    for axis, trial in planned.trials:
+        bench.say(f"the plan's {axis.upper()} groups: {trial.operation}")
+        sized, times = bench.grown(trial, 2 * ENOUGH_S)
+        timing = _timing(bench, _reach_of(bench, trial.groups, leaves), sized, times)
+        timings.append(replace(timing, axis=axis))
+    return Probe(
+        backend=backend,
+        ranks=tuple(ranks),
+        timings=tuple(timings),
+        links=links,
+        oversubscription=ratio,
+        slow=slow,
+        leaves=found.leaves,
+        warnings=found.warnings,
+    )
+
+
+def _fullest(bench: Bench, bad: set[str]) -> dict[str, Group]:
+    """The sound hosts with the most ranks, if that is more than one."""
+    sound = {host: ranks for host, ranks in bench.ranks_of.items() if host not in bad}
+    most = max([2, *map(len, sound.values())])
+    return {host: ranks for host, ranks in sound.items() if len(ranks) == most}
+
+
+def _slow_inside(bench: Bench, bad: set[str]) -> list[Slow]:
+    hosts = _fullest(bench, bad)
+    if len(hosts) < 3:
+        return []
+    bench.say("comparing the nodes' insides")
+    trial = Trial(operation="all_reduce", groups=tuple(hosts.values()), bytes=bench.max_bytes)
+    trial, times = bench.grown(trial, ENOUGH_S)
+    sent_gb = fit.sent_bytes(_timing(bench, "intra_node", trial, times)) / GB
+    best_s = map(min, times, bench.measure(trial))
+    return slow_inside(list(hosts), [sent_gb / each for each in best_s])
+
+
+def _reaches(
+    bench: Bench, sound: Leaves, wired: bool, bad: set[str]
+) -> dict[Reach, tuple[tuple[Group, ...], tuple[Group, ...]]]:
+    """The groups for collectives, and for sends. Few hosts take part, so no uplink is shared."""
+    found: dict[Reach, tuple[tuple[Group, ...], tuple[Group, ...]]] = {}
+    if nodes := tuple(_fullest(bench, bad).values()):
+        found["intra_node"] = nodes, nodes
+    first, *others = sorted(sound, key=len, reverse=True)
+    if len(first) > 1:
+        near = bench.rails(first[:RING_HOSTS]), bench.rails(first[:2])
+        found["intra_leaf" if wired else "inter_node"] = near
+    if others:
+        ring = first[: RING_HOSTS // 2] + others[0][: RING_HOSTS // 2]
+        found["inter_leaf"] = bench.rails(ring), bench.rails((first[0], others[0][0]))
+    return found
+
+
+def _operations(
+    bench: Bench, reach: Reach, rings: tuple[Group, ...], pairs: tuple[Group, ...]
+) -> list[Timing]:
+    timings = []
+    for operation in get_args(Operation):
+        bench.say(f"{reach}: {operation}")
+        groups = pairs if operation == "send" else rings
+        trial = Trial(operation=operation, groups=groups, bytes=bench.max_bytes)
+        # Without an answer to wait for, small sends would overlap.
+        small = with_bytes(replace(trial, calls=SMALL_CALLS), min(SMALL_BYTES, bench.max_bytes))
+        timings.append(_timing(bench, reach, small, bench.measure(small)))
+        timings += _large(bench, reach, replace(trial, loop=reach == "intra_node"))
+    return timings
+
+
+def _large(bench: Bench, reach: Reach, trial: Trial) -> list[Timing]:
+    """At a size that takes long enough, and at a quarter of it."""
+    large, times = bench.grown(trial, ENOUGH_S)
+    less = with_bytes(large, large.bytes // 4)
+    return [_timing(bench, reach, less, bench.measure(less)), _timing(bench, reach, large, times)]
+
+
+def _oversubscription(
+    bench: Bench, sound: Leaves, leaves: Leaves, host_gb_s: float
+) -> float | None:
+    bench.say("filling an uplink")
+    first, *others = sorted(sound, key=len, reverse=True)
+    pairs = [pair for pair in rounds.across((first, *others)) if pair[0] in first]
+    timings = _large(bench, "inter_leaf", bench.sends(pairs, bench.max_bytes, loop=False))
+    hosts = next(len(leaf) for leaf in leaves if first[0] in leaf)
+    return fit.oversubscription(host_gb_s, fit.bandwidth_gb_s(timings), len(pairs), hosts)
+
+
+def _hosts(bench: Bench, groups: Sequence[Group]) -> list[set[str]]:
+    host_of = {rank: host for host, ranks in bench.ranks_of.items() for rank in ranks}
+    return [{host_of[rank] for rank in group} for group in groups]
+
+
+def _reach_of(bench: Bench, groups: Sequence[Group], leaves: Leaves) -> Reach:
+    """Of the group that reaches furthest."""
+    hosts, leaf_of = _hosts(bench, groups), leaf_numbers(leaves)
+    if max(map(len, hosts)) == 1:
+        return "intra_node"
+    if not leaves:
+        return "inter_node"
+    crosses = any(len({leaf_of[host] for host in each}) > 1 for each in hosts)
+    return "inter_leaf" if crosses else "intra_leaf"
+
+
+def _timing(bench: Bench, reach: Reach, trial: Trial, times_s: Sequence[float]) -> Timing:
+    return Timing(
+        operation=trial.operation,
+        reach=reach,
+        ranks=len(trial.groups[0]),
+        hosts=max(map(len, _hosts(bench, trial.groups))),
+        bytes=trial.bytes,
+        time_us=max(times_s) / US,
+    )
