@@ -44,7 +44,9 @@ def kubernetes(crds):
         wait_until((folder / "certs" / "apiserver.crt").exists, net.logs, 60)
         wait_until(lambda: rig.kubectl("get", "--raw", "/readyz").returncode == 0, net.logs, 90)
         rig.kubectl("apply", "--server-side", *(f"--filename={each}" for each in crds), check=True)
-        rig.kubectl("wait", "--for=condition=Established", "crd", "--all", check=True)
+        # kubectl's own wait fails on a definition that has no status yet.
+        established = ("wait", "--for=condition=Established", "crd", "--all")
+        wait_until(lambda: rig.kubectl(*established).returncode == 0, net.logs, 90)
         yield rig
 
 
