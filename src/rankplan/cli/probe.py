@@ -1,5 +1,6 @@
 """`rankplan probe`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,22 @@ from rankplan.units import GIB, MIB
 _FILE = click.Path(readable=False)
 
 
-@click.command(short_help="Measure the links, and find slow nodes and hidden leaves.")
+class _AfterAnyFramework(click.Command):
+    """A plan's scripts add the framework's flags to `launch.command`. The shim sets TP_RANK."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = {name for each in self.get_params(ctx) for name in each.opts}
+        for at, word in enumerate(args if "TP_RANK" in os.environ else ()):
+            if word.startswith("--") and word.partition("=")[0] not in own:
+                if os.environ.get("RANK") == "0":
+                    output.complain(f"Ignoring {word} and the arguments after it.")
+                return super().parse_args(ctx, args[:at])
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_AfterAnyFramework, short_help="Measure the links, and find slow nodes and hidden leaves."
+)
 @click.argument("plan", type=_FILE, required=False)
 @click.option("--out", metavar="FILE", type=_FILE, default="probe.json", show_default=True)
 @click.option("--fabric-out", metavar="FILE", type=_FILE, help="Write the leaves as topology.conf.")

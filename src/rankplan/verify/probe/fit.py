@@ -25,7 +25,7 @@ def bandwidth_gb_s(timings: Sequence[Timing]) -> float:
         return plain
     s_per_gb = np.polyfit([sent_bytes(t) / GB for t in large], [t.time_us * US for t in large], 1)
     # A slope far from the plain rate comes from noise.
-    return float(1 / s_per_gb[0]) if 0.5 < s_per_gb[0] * plain < 1.5 else plain
+    return float(1 / s_per_gb[0]) if 0.75 < s_per_gb[0] * plain < 1.25 else plain
 
 
 def fit_link(timings: Sequence[Timing]) -> LinkFit:

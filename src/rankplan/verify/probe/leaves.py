@@ -29,15 +29,36 @@ NO_LEAVES = InferredLeaves(
 )
 
 
-def group_hosts(hosts: Sequence[str], rates: Rates) -> Leaves:
-    """Correlation clustering (Bansal, Blum and Chawla, 2004), by local search."""
-    limit = SLOW_SHARE * usual_rate(rates)
+def votes_of(hosts: Sequence[str], sweeps: Sequence[Rates]) -> Votes:
+    limit = SLOW_SHARE * usual_rate(sweeps[0])
     votes: Votes = {host: {} for host in hosts}
-    for (a, b), rate in rates.items():
-        votes[a][b] = votes[b][a] = APART if rate < limit else TOGETHER
-    tries = [_settled(votes, random.Random(seed)) for seed in range(max(256 // len(hosts), 1))]
-    best = max(tries, key=lambda at: sum(votes[a][b] for a, b in rates if at[a] == at[b]))
-    return tuple(map(tuple, _members(best).values()))
+    for rates in sweeps:
+        for (a, b), rate in rates.items():
+            votes[a][b] = votes[b][a] = votes[a].get(b, 0) + (APART if rate < limit else TOGETHER)
+    return votes
+
+
+def group_hosts(votes: Votes) -> Leaves:
+    """Correlation clustering (Bansal, Blum and Chawla, 2004), by local search."""
+
+    def won(label: dict[str, int]) -> int:
+        return sum(vote for a in votes for b, vote in votes[a].items() if label[a] == label[b])
+
+    tries = [_settled(votes, random.Random(seed)) for seed in range(max(256 // len(votes), 1))]
+    return tuple(map(tuple, _members(max(tries, key=won)).values()))
+
+
+def _is_clear(groups: Leaves, votes: Votes) -> bool:
+    """Every host is drawn to its own group alone, and every two groups are known to be apart."""
+    leaf_of, apart = leaf_numbers(groups), set()
+    for host, own in leaf_of.items():
+        pull: Counter[int] = Counter()
+        for other, vote in votes[host].items():
+            pull[leaf_of[other]] += vote
+        if pull.pop(own, 0) <= 0 or max(pull.values(), default=0) > 0:
+            return False
+        apart |= {(own, leaf) for leaf, vote in pull.items() if vote < 0}
+    return len(apart) == len(groups) * (len(groups) - 1)
 
 
 def _members(label: dict[str, int]) -> dict[int, list[str]]:
@@ -69,10 +90,10 @@ def _settled(votes: Votes, chance: random.Random) -> dict[str, int]:
     return label
 
 
-def infer_leaves(bench: Bench, hosts: Sequence[str], rates: Rates, size: int) -> InferredLeaves:
+def infer_leaves(bench: Bench, votes: Votes, size: int) -> InferredLeaves:
     """A grouping stands only if it predicts new rounds, which it was not made from."""
-    groups = group_hosts(hosts, rates)
-    if len(groups) < 2 or sum(len(each) > 1 for each in groups) < 2:
+    groups = group_hosts(votes)
+    if sum(len(each) > 1 for each in groups) < 2:
         return NO_LEAVES
     gaps = []
     for turn in range(2):
@@ -82,14 +103,16 @@ def infer_leaves(bench: Bench, hosts: Sequence[str], rates: Rates, size: int) ->
         gaps.append(median(inside.values()) / median(outside.values()))
         if gaps[-1] < CLEAR_GAP:
             return NO_LEAVES
-    leaf_of, limit = leaf_numbers(groups), SLOW_SHARE * usual_rate(rates)
-    agree = sum((leaf_of[a] == leaf_of[b]) == (rate >= limit) for (a, b), rate in rates.items())
-    # Two parts of one leaf would pass all of the above, if no pair between them was timed.
-    apart = {frozenset(map(leaf_of.get, pair)) for pair, rate in rates.items() if rate < limit}
-    all_apart = sum(len(each) == 2 for each in apart) == len(groups) * (len(groups) - 1) // 2
-    sure = agree >= 0.85 * len(rates) and all_apart and min(map(len, groups)) > 1
+    leaf_of = leaf_numbers(groups)
+    agree = [
+        (leaf_of[a] == leaf_of[b]) == (vote > 0)
+        for a in votes
+        for b, vote in votes[a].items()
+        if a < b
+    ]
+    sure = sum(agree) >= 0.85 * len(agree) and _is_clear(groups, votes)
     basis = (
-        f"{agree:,} of {len(rates):,} pairs agree. In two further tests, pairs inside these "
+        f"{sum(agree):,} of {len(agree):,} pairs agree. In two further tests, pairs inside these "
         f"groups were at least {min(gaps):.1f} times as fast as pairs across them."
     )
     return InferredLeaves(groups=groups, confidence="high" if sure else "low", basis=basis)

@@ -9,6 +9,7 @@ from rankplan.verify.probe.trials import Bench, Leaves, Pair
 
 ENOUGH_S = 0.05
 FEWEST_FOR_LEAVES = 4
+MOST_PASSES = 4
 
 
 class Found(Value, frozen=True, kw_only=True):
@@ -33,7 +34,7 @@ def run_pairs(bench: Bench, known: Leaves) -> Found:
     rates = {pair: rate for pair, rate in rates.items() if not set(pair).intersection(bad)}
     inferred = None
     if not known and len(sound) >= FEWEST_FOR_LEAVES:
-        inferred, rates = _search(bench, sound, rates, size)
+        inferred = _search(bench, sound, rates, size)
         if inferred.groups:
             inferred = leaves.with_slow_hosts(bench, inferred, bad, size)
     named += slow.slow_links(bench, rates, inferred.groups if inferred else known, size)
@@ -56,13 +57,11 @@ def _sweep(bench: Bench, hosts: Sequence[str], size_bytes: int, seed: int) -> di
 
 def _search(
     bench: Bench, hosts: Sequence[str], rates: dict[Pair, float], size_bytes: int
-) -> tuple[InferredLeaves, dict[Pair, float]]:
+) -> InferredLeaves:
     """A wide uplink fills in few rounds, so other pairings follow while there is doubt."""
-    found = leaves.infer_leaves(bench, hosts, rates, size_bytes)
-    for seed in range(1, min(max(rounds.MOST_ROUNDS // len(hosts), 2), 4)):
-        if found.confidence == "high":
-            break
-        again = _sweep(bench, hosts, size_bytes, seed)
-        rates = rates | {pair: min(rate, rates.get(pair, rate)) for pair, rate in again.items()}
-        found = leaves.infer_leaves(bench, hosts, rates, size_bytes)
-    return found, rates
+    sweeps, most = [rates], min(max(2 * rounds.MOST_ROUNDS // len(hosts), 2), MOST_PASSES)
+    while True:
+        found = leaves.infer_leaves(bench, leaves.votes_of(hosts, sweeps), size_bytes)
+        if found.confidence == "high" or len(sweeps) == most:
+            return found
+        sweeps.append(_sweep(bench, hosts, size_bytes, seed=len(sweeps)))

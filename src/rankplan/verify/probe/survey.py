@@ -111,6 +111,8 @@ def _operations(
 def _large(bench: Bench, reach: Reach, trial: Trial) -> list[Timing]:
     """At a size that takes long enough, and at a quarter of it."""
     large, times = bench.grown(trial, ENOUGH_S)
+    if trial.operation == "send":  # the fits rest on these
+        times = list(map(min, times, bench.measure(large)))
     less = with_bytes(large, large.bytes // 4)
     return [_timing(bench, reach, less, bench.measure(less)), _timing(bench, reach, large, times)]
 
