@@ -69,14 +69,14 @@ class _Reader(Expander):
         self._lines: dict[str, int] = {}
         self._shells = 0
         # For each open block: the variables before it, then after each branch so far.
-        self._blocks: list[list[dict[str, tuple[str, ...]]]] = []
+        self._blocks: list[tuple[str, list[dict[str, tuple[str, ...]]]]] = []
 
     def assign(self, name: str, value: tuple[str, ...], line: int) -> None:
         self.values[name], self._lines[name] = value, line
 
     def read(self, text: str, line: int, parent: Command | None) -> None:
         self.spend(len(text))
-        header, tested = True, False
+        header, tested = True, ""
         for statement in statements(text, line):
             self.spend(50)
             words = statement.words
@@ -89,14 +89,15 @@ class _Reader(Expander):
             header = header and not words
             words = self._after_keywords(words)
             if words and tested:
-                self._open()
+                self._open(tested)
             if words:
                 self._run(words, statement, parent)
             if words and tested:
                 self._close()
             if words:
                 tests = words[0][0] in ("[", "[[", "test") or words[0][0].startswith("((")
-                tested = (tested or tests) and statement.end in ("&&", "||")
+                tested = tested or (self._condition(words) if tests else "")
+                tested = tested if statement.end in ("&&", "||") else ""
             if statement.end.startswith(";;"):
                 self._branch()
 
@@ -105,7 +106,7 @@ class _Reader(Expander):
             if raw not in _KEYWORDS:
                 return words[at:]
             if raw in _OPENS:
-                self._open()
+                self._open(self._condition(words[at : at + 8]))
             elif raw in ("else", "elif"):
                 self._branch(exhaustive=raw == "else")
             elif raw in ("fi", "esac", "done"):
@@ -117,24 +118,30 @@ class _Reader(Expander):
                 break
         return []
 
-    def _open(self) -> None:
+    def _condition(self, words: list[tuple[str, int]]) -> str:
+        return unmarked(" ".join(self.text(raw)[:80] for raw, _ in words[:8]))
+
+    def _open(self, condition: str) -> None:
         self.spend(len(self.values) * 5)
-        self._blocks.append([dict(self.values)])
+        self._blocks.append((condition, [dict(self.values)]))
 
     def _branch(self, *, exhaustive: bool = False) -> None:
         if self._blocks:
             self.spend(len(self.values) * 5)
-            block = self._blocks[-1]
+            _, block = self._blocks[-1]
             block.append(self.values)
             self.values = dict(block.pop(0) if exhaustive else block[0])
 
     def _close(self) -> None:
         """A variable on which the branches disagree is unknown afterwards."""
-        ends = [*self._blocks.pop(), self.values] if self._blocks else []
+        if not self._blocks:
+            return
+        condition, earlier = self._blocks.pop()
+        ends = [*earlier, self.values]
         self.spend(sum(map(len, ends)) * len(ends))
         for name in {name for end in ends for name in end}:
             held = list(dict.fromkeys(end.get(name, _UNSET) for end in ends))
-            self.values[name] = _either(name, held)
+            self.values[name] = _either(unknown(f"${name} (after {condition})"), held)
 
     def _run(self, words: list[tuple[str, int]], whole: Statement, parent: Command | None) -> None:
         if words[0][0] in _DECLARES:
@@ -247,18 +254,18 @@ class _Reader(Expander):
             self.exported -= {name} if texts[0] == "unset" else set()
 
 
-def _either(name: str, held: list[tuple[str, ...]]) -> tuple[str, ...]:
+def _either(doubt: str, held: list[tuple[str, ...]]) -> tuple[str, ...]:
     """Arguments that only some branches append stay unknown; those before them stay known."""
     if len(held) == 1:
         return held[0]
     first = min(held, key=lambda each: (len(each), len("".join(each))))
     if len(first) > 1 and all(each[: len(first)] == first for each in held):
-        return (*first, unknown(f"${name}"))
+        return (*first, doubt)
     if len(first) == 1 and all(
         "".join(each).startswith(first[0] + " ") for each in held if each != first
     ):
-        return (f"{first[0]} {unknown('$' + name)}",)
-    return (unknown(f"${name}"),)
+        return (f"{first[0]} {doubt}",)
+    return (doubt,)
 
 
 def _is_script(words: list[str], target: str, body: str) -> bool:

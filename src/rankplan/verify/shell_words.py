@@ -103,8 +103,10 @@ class Expander:
             if how[-1] == "=":
                 self.values[name] = held
             return held
-        if held is None:
+        if held is None and not index:
             return (unknown(piece),)
+        if held is None:
+            return (unknown(re.sub(r"\$(\w+)", self._spelt_out, piece[:_MAX_SOURCE])),)
         if how and how[-1] == "+":
             return ("" if absent else self.text(other, depth),)
         self.spend(len(held))
@@ -115,7 +117,7 @@ class Expander:
             return held if "@" in (index, name) else (" ".join(held),)
         place = self._arithmetic(index, depth) if index else "0"
         if count or not place.isdigit():
-            return (unknown(piece),)
+            return (unknown(piece if count else f"${{{name}[{place}]}}"),)
         return held[int(place) :][:1] or ("" if sure else held[-1],)
 
     def _spelt_out(self, variable: re.Match[str]) -> str:

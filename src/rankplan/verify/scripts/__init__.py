@@ -1,12 +1,68 @@
-"""Audits launch scripts and manifests."""
+"""Audits launch scripts and Kubernetes manifests for the traps that users have reported."""
 
-from rankplan.spec.findings import Finding
+import re
+from collections.abc import Iterator, Sequence
+
+from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
+from rankplan.verify.scripts import devices, kueue, manifests, nics, order
+from rankplan.verify.scripts.calls import Setting, script_of
+from rankplan.verify.shell import Command, commands
+
+_SHELL = re.compile(
+    r"(?m)\A\s*+#![^\n]{0,40}sh\b|^#SBATCH\b|^[ \t]*+(?:export[ \t]+\w+="
+    r"|(?:\w+=\S*+[ \t]+){0,20}+(?:(?:exec|time|nohup|env|sudo|uv run)[ \t]+)?"
+    r"(?:[\w./~$-]{0,200}/)?"
+    r"(?:srun|sbatch|salloc|torchrun|deepspeed|mpirun|mpiexec|accelerate|ray|vllm|numactl"
+    r"|python[\d.]*|bash|docker)[ \t]+[^\s:=]|(?:NCCL_IB_HCA|CUDA_VISIBLE_DEVICES)=)"
+)
 
 
 def recognises(text: str) -> bool:
-    return False
+    return _is_manifest(text) or bool(_SHELL.search(text))
 
 
 def audit(text: str, file: str, planned: Outcome) -> list[Finding]:
-    return []
+    # The last command shows the environment of a script that only sets variables.
+    found = (
+        _manifest(text, planned)
+        if _is_manifest(text)
+        else _commands(commands(text + "\n\n:"), planned)
+    )
+    return sorted(dict.fromkeys(found), key=lambda each: each.line or 0)
+
+
+def _is_manifest(text: str) -> bool:
+    piped = re.search(r"\A\s*+#!|\bkubectl [^\n]{0,200}<<", text)
+    return "apiVersion" in text and not piped and bool(manifests.KIND.search(text))
+
+
+def _commands(found: Sequence[Command], planned: Outcome) -> Iterator[Finding]:
+    script = script_of(found, planned)
+    for traps in (order, nics, devices):
+        yield from traps.findings(script)
+
+
+def _manifest(text: str, planned: Outcome) -> Iterator[Finding]:
+    for root in manifests.objects(text):
+        templates = list(manifests.pod_templates(root))
+        yield from kueue.findings(root, templates)
+        containers = [
+            one for each in templates for one in each[0].at("spec", "containers").children()
+        ]
+        for container in containers or [root.at("spec", "trainer")]:
+            yield from _commands(
+                manifests.container_commands(container, root.at("kind").text), planned
+            )
+        elastic = root.at("spec", "elasticPolicy")
+        if (
+            elastic.value
+            and elastic.at("rdzvBackend").text != "static"
+            and elastic.at("maxReplicas").count != 1
+        ):
+            severity: Severity = (
+                "fault" if order.order_matters(script_of([], planned)) else "caution"
+            )
+            message = "An elastic policy's rendezvous numbers the pods itself, not by their index."
+            where = Setting("", elastic.at("rdzvBackend").line)
+            yield where.finding(order.DISCARDED, severity, message, "Remove elasticPolicy.")

@@ -1,0 +1,170 @@
+"""Finds the launchers in a script's commands, and their options."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.job import Serving
+from rankplan.spec.plan import Outcome
+from rankplan.spec.value import Value
+from rankplan.verify.shell import Command, Unknown, Word
+from rankplan.verify.shell_tokens import too_involved
+
+_MAX_CALLS = 1000
+_MAX_WORDS = 50_000
+_NAMES = {
+    "#SBATCH": "sbatch",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "mpiexec": "mpirun",
+    **{name: name for name in ("sbatch", "salloc", "srun", "torchrun", "deepspeed", "mpirun")},
+    **{name: name for name in ("ray", "vllm", "numactl", "taskset", "rankplan", "accelerate")},
+}
+_PROGRAM = re.compile(r"python[\d.]*|bash|sh|env|exec|.*\.(?:py|sh)")
+# These take the names of programs as text.
+_RUNS_NOTHING = re.compile(
+    r"echo|printf|:|\[\[?|test|which|type|command|man|grep|pgrep|pkill|killall|cat|sed|awk|ls|cd"
+    r"|cp|mv|rm|mkdir|chmod|tee|pip3?|module|git|log\w*|info|warn|die|fail|usage"
+)
+
+
+class Setting(Value, frozen=True):
+    """The value of an option or a variable, and where it was written."""
+
+    value: Word
+    line: int
+
+    @property
+    def text(self) -> str:
+        return str(self.value)
+
+    @property
+    def known(self) -> bool:
+        return isinstance(self.value, str)
+
+    @property
+    def number(self) -> int | None:
+        return int(self.text) if re.fullmatch(r"[0-9]{1,9}", self.text) else None
+
+    @property
+    def shown(self) -> str:
+        text = "".join(char if char.isprintable() else " " for char in self.text[:81])
+        return text if len(text) <= 80 else text[:77] + "..."
+
+    def finding(self, code: str, severity: Severity, message: str, fix: str) -> Finding:
+        return Finding(code=code, severity=severity, message=message, line=self.line, fix=fix)
+
+    def unresolved(self, what: str) -> Finding:
+        message = f"{what} depends on {self.shown}, which the text does not decide."
+        return self.finding(
+            "unresolved", "unknown", message, "Write its value in, and check again."
+        )
+
+
+class Call(Value, frozen=True):
+    """A launcher and its own options: `srun -n 2 torchrun x.py` holds two calls."""
+
+    name: str
+    command: Command
+    start: int
+    end: int
+
+    @property
+    def here(self) -> Setting:
+        return Setting(self.name, self.command.word_lines[self.start])
+
+    def option(self, *names: str) -> Setting | None:
+        return option(self.command, names, self.start + 1, self.end)
+
+
+class Script(Value, frozen=True):
+    calls: tuple[Call, ...]
+    launches: tuple[Command, ...]  # the commands whose environment the job's processes get
+    planned: Outcome
+
+    def named(self, *names: str) -> list[Call]:
+        return [call for call in self.calls if call.name in names]
+
+
+def script_of(commands: Sequence[Command], planned: Outcome) -> Script:
+    running = [each for each in commands if not _RUNS_NOTHING.fullmatch(str(each.words[0]))]
+    launches = [each for each in running if any(map(_starts_program, each.words))]
+    outer = {id(each.parent) for each in launches}
+    inner = [each for each in launches if id(each) not in outer and each.words[0] != "#SBATCH"]
+    calls = tuple(call for each in running for call in calls_in(each))
+    if len(calls) > _MAX_CALLS or sum(map(_words_with_parents, inner)) > _MAX_WORDS:
+        raise too_involved(f"has over {_MAX_CALLS:,} launches, or {_MAX_WORDS:,} words in them")
+    return Script(calls, tuple(inner or commands[-1:]), planned)
+
+
+def _words_with_parents(command: Command) -> int:
+    return len(command.words) + (_words_with_parents(command.parent) if command.parent else 0)
+
+
+def _base(word: Word) -> str:
+    return str(word).rpartition("/")[2]
+
+
+def _starts_program(word: Word) -> bool:
+    return _base(word) in _NAMES or bool(_PROGRAM.fullmatch(_base(word)))
+
+
+def calls_in(command: Command) -> Iterator[Call]:
+    words, end = command.words, 0
+    for start, word in enumerate(words):
+        if start < end or _base(word) not in _NAMES or str(word).startswith("-"):
+            continue
+        end = start + 1
+        while end < len(words) and _is_option(words[end], str(words[end - 1])):
+            end += 1
+        yield Call(_NAMES[_base(word)], command, start, end)
+
+
+def _is_option(word: Word, previous: str) -> bool:
+    if str(word).startswith("-"):
+        return word != "--"
+    if previous in ("-J", "--job-name", "-p", "--partition", "--container-name"):
+        return True
+    is_value = previous.startswith("-") and "=" not in previous
+    return not _starts_program(word) and (is_value or isinstance(word, Unknown) or word == "seq")
+
+
+def option(
+    command: Command, names: Sequence[str], start: int = 0, end: int | None = None
+) -> Setting | None:
+    """Its last mention, as `--a-b=1`, `--a_b 1` or `-N1`. A switch's value means nothing."""
+    words = command.words[:end]
+    for at in range(len(words) - 1, start - 1, -1):
+        text = str(words[at])
+        name, equals, value = text.partition("=")
+        if text[:2] in names and text[2:] and not equals:
+            name, equals, value = text[:2], "=", text[2:]
+        if name.replace("_", "-") not in names:
+            continue
+        line = command.word_lines[at]
+        if not equals:
+            return Setting(words[at + 1] if at + 1 < len(words) else "", line)
+        return Setting(Unknown(value) if isinstance(words[at], Unknown) else value, line)
+    return None
+
+
+def variable(command: Command, name: str) -> Setting | None:
+    value = command.env.get(name)
+    return Setting(value, command.env_lines.get(name) or command.line) if value else None
+
+
+def family(command: Command) -> list[Call]:
+    """The calls of a command, and of those that started its shell."""
+    return [*(family(command.parent) if command.parent else []), *calls_in(command)]
+
+
+def last_option(calls: Sequence[Call], *names: str) -> Setting | None:
+    return next(filter(None, (call.option(*names) for call in reversed(calls))), None)
+
+
+def replica_nodes(planned: Outcome) -> int:
+    """How many nodes talk to each other."""
+    hosts, layout = len(planned.record.placement.hosts), planned.record.selected
+    if isinstance(planned.job.workload, Serving) and layout:
+        return -(-layout.tp * layout.cp * layout.pp // planned.job.hardware.gpus_per_node)
+    return hosts or len(planned.job.hardware.free)

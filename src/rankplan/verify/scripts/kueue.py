@@ -1,0 +1,155 @@
+"""Kueue's rules for topology annotations, which no schema checks."""
+
+import difflib
+from collections.abc import Iterator
+from itertools import pairwise
+
+import msgspec
+
+from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.value import Value
+from rankplan.verify.scripts.manifests import Part
+
+_PREFIX = "kueue.x-k8s.io/podset-"
+_MODES = ("required-topology", "preferred-topology", "unconstrained-topology")
+_LEVEL, _SIZE = "slice-required-topology", "slice-size"
+_LAYERS, _GROUP = "slice-required-topology-constraints", "group-name"
+_KNOWN = (*_MODES, _LEVEL, _SIZE, _LAYERS, _GROUP, "index-offset")
+_MAX_LAYERS = 3
+
+
+class _Layer(Value, frozen=True):
+    topology: str
+    size: int
+
+
+def _said(where: Part, message: str, fix: str, severity: Severity = "fault") -> Finding:
+    return Finding(
+        code="kueue_annotation", severity=severity, message=message, line=where.line, fix=fix
+    )
+
+
+def _asked(part: Part) -> dict[str, Part]:
+    given = part.at("metadata", "annotations").children()
+    return {e.path[-1].removeprefix(_PREFIX): e for e in given if e.path[-1].startswith(_PREFIX)}
+
+
+def findings(root: Part, templates: list[tuple[Part, ...]]) -> Iterator[Finding]:
+    kind = root.at("kind").text
+    for template, *owners in templates:
+        asked, pods = _asked(template), _pods(kind, owners)
+        for misplaced in (each for owner in owners for each in _asked(owner).values()):
+            message = "Kueue reads topology annotations only on the pod template."
+            yield _said(misplaced, message, "Move it to the metadata beside the pod's spec.")
+        yield from _rules(asked, kind)
+        yield from _slices(asked, pods)
+        if asked:
+            yield from _ranks(root, asked, owners)
+        elif pods > 1 and not _placed_otherwise(root, template):
+            yield Finding(
+                code="topology_not_requested",
+                severity="caution",
+                message=(
+                    f"Nothing asks for these {pods:,} pods to be near each other, or in rank order."
+                ),
+                line=template.line,
+                fix=f"Annotate the pod template with {_PREFIX}{_MODES[1]} and a level's label.",
+            )
+    groups = {_asked(t[0])[_GROUP].text if _GROUP in _asked(t[0]) else "" for t in templates}
+    apart = kind == "LeaderWorkerSet" and len(templates) > 1 and (len(groups) > 1 or "" in groups)
+    if apart and any(_asked(each[0]) for each in templates):
+        message = "Kueue places the leader apart from its workers unless they share a group name."
+        fix = f"Give both templates the same level and {_PREFIX}{_GROUP}."
+        yield _said(templates[0][0], message, fix, "caution")
+
+
+def _pods(kind: str, owners: list[Part]) -> int:
+    """In one pod set. The replicas of a server are not meant to be near each other."""
+    if not owners or kind in ("Deployment", "StatefulSet"):
+        return 1
+    own = owners[0].at("parallelism").count or owners[0].at("size").count
+    jobs = owners[2].at("replicas").count if kind == "JobSet" and len(owners) > 2 else 1
+    return (own or owners[0].at("replicas").count or 1) * (jobs or 1)
+
+
+def _placed_otherwise(root: Part, template: Part) -> bool:
+    keys = [
+        e.path[-1] for p in (root, template) for e in p.at("metadata", "annotations").children()
+    ]
+    others = template.at("spec", "affinity").value or root.at("spec", "networkTopology").value
+    return bool(others) or any("topology" in key for key in keys)
+
+
+def _rules(asked: dict[str, Part], kind: str) -> Iterator[Finding]:
+    for name, part in asked.items():
+        if name not in _KNOWN:
+            nearest = difflib.get_close_matches(name[:80], _KNOWN, 1, 0)[0]
+            message = "Kueue 0.19 has no such annotation, and ignores it."
+            yield _said(part, message, f"The nearest is {_PREFIX}{nearest}.", "caution")
+        elif not isinstance(part.value, str):
+            yield _said(part, "An annotation's value must be a string.", "Put it in quotes.")
+    modes = [name for name in _MODES if name in asked]
+    if len(modes) > 1:
+        yield _said(asked[modes[1]], f"{modes[0]} and {modes[1]} exclude each other.", "Keep one.")
+    if _LAYERS in asked and asked.keys() & {_LEVEL, _SIZE}:
+        yield _said(asked[_LAYERS], f"{_LAYERS} excludes {_LEVEL} and {_SIZE}.", "Keep one form.")
+    elif _SIZE in asked and _LEVEL not in asked:
+        yield _said(asked[_SIZE], "A slice size needs a level.", f"Add {_PREFIX}{_LEVEL}.")
+    elif _LEVEL in asked and _SIZE not in asked and kind != "JobSet":
+        yield _said(asked[_LEVEL], "A slice's level needs a size.", f"Add {_PREFIX}{_SIZE}.")
+    if _GROUP in asked and asked.keys() & {_LEVEL, _SIZE, _LAYERS}:
+        yield _said(asked[_GROUP], "A group name cannot be combined with slices.", "Keep one.")
+    elif _GROUP in asked and not asked.keys() & _MODES[:2]:
+        message = "A group name needs a required or preferred level."
+        yield _said(asked[_GROUP], message, f"Add {_PREFIX}{_MODES[0]}.")
+
+
+def _slices(asked: dict[str, Part], pods: int) -> Iterator[Finding]:
+    part = asked.get(_LAYERS) or asked.get(_SIZE)
+    if part is None:
+        return
+    sizes = [part.count or 0]
+    if _LAYERS in asked:
+        try:
+            sizes = [layer.size for layer in msgspec.json.decode(part.text, type=list[_Layer])]
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            sizes = []
+    if not 1 <= len(sizes) <= _MAX_LAYERS:
+        fix = 'Write a JSON list of {"topology": LABEL, "size": PODS}, coarsest first.'
+        yield _said(part, f"This is not a list of 1 to {_MAX_LAYERS} layers.", fix)
+    elif not all(1 <= size <= pods for size in sizes):
+        yield _said(
+            part, f"A slice must hold from 1 to the set's {pods:,} pods.", "Count pods, not GPUs."
+        )
+    elif any(outer % inner for outer, inner in pairwise(sizes)):
+        yield _said(
+            part, "Each layer's size must divide the one before.", "List the coarsest first."
+        )
+    elif pods % sizes[0]:
+        message = f"Slices of {sizes[0]} do not divide {pods:,} pods."
+        yield _said(part, message, "Use a size that divides them.", "caution")
+
+
+def _ranks(root: Part, asked: dict[str, Part], owners: list[Part]) -> Iterator[Finding]:
+    kind, first = root.at("kind").text, next(iter(asked.values()))
+    if not root.at("metadata", "labels", "kueue.x-k8s.io/queue-name").value:
+        message = "No queue is named. Unless the namespace has a default one, Kueue ignores this."
+        yield _said(first, message, "Add the label kueue.x-k8s.io/queue-name.", "caution")
+    if (
+        kind == "Job"
+        and _pods(kind, owners) > 1
+        and root.at("spec", "completionMode").text != "Indexed"
+    ):
+        message = "These pods have no index, so Kueue cannot place them in rank order."
+        yield _said(first, message, "Set completionMode: Indexed.", "caution")
+    if (
+        kind == "PyTorchJob"
+        and _SIZE in asked
+        and root.at("spec", "pytorchReplicaSpecs", "Master").value
+    ):
+        message = (
+            "The Master is node 0 in a pod set of its own, so Worker slices are off by one node."
+        )
+        yield _said(
+            asked[_SIZE], message, "Use one indexed set of pods, as in a JobSet.", "caution"
+        )

@@ -1,0 +1,194 @@
+"""Ways in which the ranks end up in another order than the chosen one."""
+
+import re
+from collections.abc import Iterator
+
+from rankplan.hostlist import natural_key
+from rankplan.spec.findings import Finding, Severity
+from rankplan.verify.scripts.calls import (
+    Call,
+    Script,
+    Setting,
+    family,
+    last_option,
+    option,
+    replica_nodes,
+    variable,
+)
+from rankplan.verify.shell import Command, Unknown
+
+DISCARDED = "rank_order_discarded"
+STATIC_FIX = (
+    "Use --rdzv-backend=static with --node-rank, and the order's first host as --master-addr."
+)
+_HOSTFILE_FIX = (
+    "Put one host a line for each task in a file, and start the step with "
+    "SLURM_HOSTFILE=FILE srun --distribution=arbitrary, without --nodelist or --nodes."
+)
+_SORTED_FIRST = re.compile(
+    r"""scontrol show hostnames?(?: ["'${]*SLURM_\w*NODELIST["'}]*)?"""
+    r""" *(?:[)`]|\| *(?:head|sed -n))"""
+    r"|^\$\(hostname[^|]*\)|^\$\{?SLURMD_NODENAME"
+)
+
+
+def findings(script: Script) -> Iterator[Finding]:
+    steps = script.named("srun")
+    listed = any("hosts" in call.command.words for call in script.named("rankplan"))
+    chosen = listed or any(map(_is_arbitrary, steps))
+    severity: Severity = "fault" if chosen or order_matters(script) else "caution"
+    nodes = last_option(script.named("sbatch", "salloc"), "-N", "--nodes")
+    several = nodes.number > 1 if nodes and nodes.number else replica_nodes(script.planned) > 1
+    for call in script.named("torchrun"):
+        yield from _rendezvous(call, severity, several=several)
+    for call in steps:
+        yield from _step(call)
+    selects_only = any(map(_is_arbitrary, steps))
+    for call in steps if selects_only else script.named("srun", "sbatch", "salloc"):
+        yield from _nodelist(call, severity)
+    for command in script.launches:
+        around = [call for call in family(command) if call.name == "srun"] or steps[-1:]
+        if any(map(_is_arbitrary, around)) or (listed and not selects_only):
+            yield from _beside_chosen_order(command, renumbered=selects_only)
+    if several or chosen:
+        yield from _other_launchers(script, severity)
+
+
+def order_matters(script: Script) -> bool:
+    """Whether the job's nodes are known to differ in how near they are to each other."""
+    used = set(script.planned.record.placement.hosts)
+    nodes = [node for node in script.planned.job.hardware.cluster.nodes if node.name in used]
+    places = {(node.switches[:1], node.nvlink_domain) for node in nodes}
+    return len(places) > 1 and replica_nodes(script.planned) > 1
+
+
+def _is_arbitrary(step: Call) -> bool:
+    if distribution := step.option("-m", "--distribution"):
+        return distribution.text.startswith("arbitrary")
+    return bool(variable(step.command, "SLURM_HOSTFILE")) and not step.option("-w", "--nodelist")
+
+
+def _torchrun_option(call: Call, name: str) -> Setting | None:
+    return call.option(f"--{name}") or variable(
+        call.command, "PET_" + name.upper().replace("-", "_")
+    )
+
+
+def _rendezvous(call: Call, severity: Severity, *, several: bool) -> Iterator[Finding]:
+    backend, nodes = _torchrun_option(call, "rdzv-backend"), _torchrun_option(call, "nnodes")
+    node_rank = _torchrun_option(call, "node-rank")
+    hidden = _hidden_options(call)
+    if nodes and nodes.known:
+        several = nodes.text.rpartition(":")[2] != "1"
+    if call.option("--standalone") or not several or not (nodes or hidden):
+        return
+    if backend is None:
+        if hidden and not node_rank:
+            yield hidden.unresolved("The rendezvous, and so the order of nodes,")
+    elif not backend.known:
+        yield backend.unresolved("The rendezvous, and so the order of nodes,")
+    elif backend.text != "static":
+        ignores = "ignores --node-rank and " if node_rank else ""
+        message = (
+            f"The {backend.shown} rendezvous {ignores}numbers the nodes itself, "
+            "whatever order was chosen."
+        )
+        yield backend.finding(DISCARDED, "fault" if node_rank else severity, message, STATIC_FIX)
+
+
+def _hidden_options(call: Call) -> Setting | None:
+    """A variable that stands where options go, and is no option's value."""
+    words = call.command.words
+    for at in range(call.start + 1, call.end):
+        is_value = re.fullmatch(r"-[^=]*", str(words[at - 1]))
+        if isinstance(words[at], Unknown) and not is_value and str(words[at]).startswith("$"):
+            return Setting(words[at], call.command.word_lines[at])
+    return None
+
+
+def _step(step: Call) -> Iterator[Finding]:
+    nodes, nodelist = step.option("-N", "--nodes"), step.option("-w", "--nodelist")
+    if nodes and _is_arbitrary(step):
+        message = "From Slurm 24.05, srun refuses a node count beside an arbitrary distribution."
+        fix = "Drop -N and --nodes; --ntasks must equal the host file's count of entries."
+        yield nodes.finding("nodes_with_arbitrary", "fault", message, fix)
+    one_node = (nodes and nodes.number == 1) or not variable(step.command, "SLURM_HOSTFILE")
+    if nodelist and not one_node and not _is_arbitrary(step):
+        message = "Given --nodelist, srun does not follow SLURM_HOSTFILE."
+        yield nodelist.finding(DISCARDED, "fault", message, _HOSTFILE_FIX)
+
+
+def _nodelist(call: Call, severity: Severity) -> Iterator[Finding]:
+    given = call.option("-w", "--nodelist", "-F", "--nodefile")
+    count = call.option("-N", "--nodes")
+    if not given or _is_arbitrary(call) or (count and count.number == 1):
+        return
+    message = "Slurm sorts the hosts of --nodelist and --nodefile, so their order is lost."
+    names = [name[:100] for name in re.split(r",(?![^\[]{0,200}\])", given.text)]
+    if given.known and "/" not in given.text and not call.option("-F", "--nodefile"):
+        if names != sorted(names, key=natural_key):
+            yield given.finding(DISCARDED, severity, message, _HOSTFILE_FIX)
+    elif re.search(r"rankplan hosts|hosts\.txt", given.text) and not re.search(
+        r"head|sed", given.text
+    ):
+        yield given.finding(DISCARDED, "fault", message, _HOSTFILE_FIX)
+    elif given.known:
+        yield given.finding(DISCARDED, "caution", message, _HOSTFILE_FIX)
+    elif "NODELIST" not in given.text:
+        yield given.unresolved("Whether --nodelist holds an order, which Slurm would sort,")
+
+
+def _beside_chosen_order(command: Command, *, renumbered: bool) -> Iterator[Finding]:
+    rank = option(command, ("--node-rank", "--machine-rank")) or variable(command, "NODE_RANK")
+    if rank and re.fullmatch(r"\$\{?SLURM_NODEID(?::?-0)?\}?", rank.text):
+        message = "SLURM_NODEID counts along Slurm's sorted list, not along the chosen order."
+        fix = "Use SLURM_PROCID, with one task a node under SLURM_HOSTFILE."
+        yield rank.finding(DISCARDED, "fault", message, fix)
+    backend = option(command, ("--rdzv-backend",))
+    flags = ("--master-addr", "--dist-init-addr", "--main-process-ip", "--rdzv-endpoint")
+    master = option(command, flags) or variable(command, "MASTER_ADDR")
+    static = backend is None or backend.text == "static"
+    if renumbered and static and master and _SORTED_FIRST.search(master.text):
+        exported = variable(command, "MASTER_ADDR")
+        where = exported if exported and exported.text in master.text else master
+        message = (
+            "The master is the first host of Slurm's sorted list. The job hangs when "
+            "rank 0 is on another."
+        )
+        fix = 'Take it from the chosen order: MASTER_ADDR=$(head -n1 "$SLURM_HOSTFILE").'
+        yield where.finding("master_not_first", "fault", message, fix)
+
+
+def _other_launchers(script: Script, severity: Severity) -> Iterator[Finding]:
+    for call in script.named("deepspeed"):
+        launcher = call.option("--launcher")
+        if launcher and not launcher.known:
+            yield launcher.unresolved("DeepSpeed's launcher, and so the order of nodes,")
+        elif launcher and launcher.text.lower() == "slurm":
+            message = "DeepSpeed's Slurm launcher does not pass the hostfile's order on to srun."
+            fix = "Use the pdsh launcher, or --no_ssh with --node_rank on each node."
+            graded = "fault" if call.option("-H", "--hostfile") else severity
+            yield launcher.finding(DISCARDED, graded, message, fix)
+    for call in script.named("mpirun"):
+        hostfile = call.option("--hostfile", "-hostfile", "--machinefile", "-machinefile")
+        ordered = re.search(r"\bseq\b|rankfile|-rf\b", " ".join(map(str, call.command.words)))
+        if hostfile and not ordered and not _hidden_options(call):
+            message = "Open MPI does not promise to number ranks in a plain hostfile's order."
+            fix = "Use a rankfile, or list one host for each rank and add --map-by seq."
+            yield hostfile.finding("rank_order_not_promised", "caution", message, fix)
+    for command in script.launches:
+        backend = option(command, ("--distributed-executor-backend",))
+        if backend and backend.text == "ray":
+            yield _ray(backend)
+    yield from [_ray(call.here) for call in script.named("ray") if "start" in call.command.words][
+        :1
+    ]
+
+
+def _ray(where: Setting) -> Finding:
+    message = (
+        "Ray chooses the order of nodes itself; vLLM puts the driver first, then "
+        "sorts by IP address."
+    )
+    fix = "Start one process on each node with --nnodes and --node-rank, without Ray."
+    return where.finding("ray_chooses_order", "caution", message, fix)
