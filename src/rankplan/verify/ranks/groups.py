@@ -1,0 +1,140 @@
+"""A whole placement beside the plan's: split groups, drift and cost."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankplan.cost.fabric import Fabric, build_fabric
+from rankplan.place.allocation import order_hosts
+from rankplan.place.boundaries import BOUNDED_AXES, violations
+from rankplan.readers.hardware.notes import counted, some_names
+from rankplan.search.allocation import pinned, request_of
+from rankplan.search.training.plan import plan_training
+from rankplan.spec.findings import Finding
+from rankplan.spec.job import Job, Training
+from rankplan.spec.layout import Axis
+from rankplan.spec.placement import Placement
+from rankplan.spec.plan import Outcome, TrainingCandidate, Violation
+from rankplan.verify.ranks.seating import node_gpus
+
+AS_GOOD = 0.01  # step times this close count as equal
+
+_REORDER = "Put the hosts in the order that `rankplan hosts` prints, with ranks in blocks."
+
+
+def _counts(split: tuple[Violation, ...]) -> tuple[int, ...]:
+    counts = Counter(each.axis for each in split)
+    return tuple(counts[axis] for axis in BOUNDED_AXES)
+
+
+def _least_split(job: Job, seen: Placement, plan: Placement, fabric: Fabric) -> tuple[int, ...]:
+    """For each bounded axis, the groups still split when these nodes are placed well."""
+    options = [seen]
+    if set(plan.hosts.tolist()) <= set(seen.hosts.tolist()):
+        options.append(plan)
+    if isinstance(job.workload, Training):
+        options.append(order_hosts(request_of(job, seen), fabric)[1])
+    least = min(_counts(violations(each, fabric)) for each in options)
+    if isinstance(job.workload, Training):
+        return least
+    layout, room = seen.layout, Counter[tuple[int, int]]()
+    for node in job.hardware.free:
+        for at, island in enumerate(job.hardware.islands):
+            room[int(fabric.domain_of_node[node.node]), at] += len(set(island) & set(node.gpus))
+    whole = sum(gpus // layout.tp for gpus in room.values())
+    return min(least[0], max(layout.gpus // layout.tp - whole, 0)), *least[1:]
+
+
+def split_groups(job: Job, seen: Placement, plan: Placement) -> list[Finding]:
+    """`job` has only the nodes of `seen` free."""
+    fabric = build_fabric(job.hardware)
+    split = violations(seen, fabric)
+    if not split:
+        return []
+    counts = _counts(split)
+    least = counts if _moved(seen, plan) == 0 else _least_split(job, seen, plan, fabric)
+    if job.policy == "fastest":  # the plan itself may split groups, where that is quicker
+        least = tuple(map(max, least, _counts(violations(plan, fabric))))
+    leaves = {node.name: node.switches[:1] for node in job.hardware.cluster.nodes}
+    found = []
+    for axis, count, fewest in zip(BOUNDED_AXES, counts, least, strict=True):
+        groups = [each for each in split if each.axis == axis]
+        sure = [g for g in groups if axis == "tp" or len({leaves[n] for n in g.nodes} - {()}) > 1]
+        if sure:
+            avoidable = len(sure) > fewest and counts > least
+            found.append(_split(axis, sure, fewest if avoidable else None, seen))
+        elif count:
+            message = (
+                f"Whether {counted(count, f'{axis.upper()} group')} stay under one leaf is "
+                "unknown: the fabric lacks some of their nodes."
+            )
+            found.append(Finding(code="group_split", severity="unknown", message=message))
+    return found
+
+
+def _split(axis: Axis, groups: list[Violation], fewest: int | None, seen: Placement) -> Finding:
+    total, first = seen.layout.gpus // seen.layout.degree(axis), groups[0]
+    verdict = "No better order of these nodes was found."
+    if fewest is not None:
+        verdict = f"On the same nodes {f'only {fewest:,}' if fewest else 'none'} need be."
+    return Finding(
+        code="group_split",
+        severity="caution" if fewest is None else "fault",
+        message=f"{axis.upper()} is split in {len(groups):,} of {counted(total, 'group')}. "
+        f"{first.message} It is on {some_names(first.nodes)}. {verdict}",
+        fix=None if fewest is None else _REORDER,
+    )
+
+
+def _moved(seen: Placement, plan: Placement) -> int | None:
+    """The ranks that are not on their planned GPU. None where only some replicas are seen."""
+    if seen.layout != plan.layout:
+        return None
+    elsewhere = seen.hosts[seen.host_of_rank] != plan.hosts[plan.host_of_rank]
+    return int(np.count_nonzero(elsewhere | (seen.gpu_of_rank != plan.gpu_of_rank)))
+
+
+def _step_times_s(job: Job, seen: Placement, planned: Outcome) -> tuple[float, float] | None:
+    # Its ranks may sit on GPUs that the job did not count as free.
+    whole = tuple(node_gpus(job.hardware))
+    free = tuple(replace(each, gpus=whole) for each in job.hardware.free)
+    job = replace(pinned(job, seen.layout), hardware=replace(job.hardware, free=free))
+    chosen = planned.record.chosen
+    if not isinstance(job.workload, Training) or not isinstance(chosen, TrainingCandidate):
+        return None
+    priced = plan_training(job, job.workload, seen).record.candidates[0]
+    if not isinstance(priced, TrainingCandidate) or not priced.placed:
+        return None
+    return priced.step_time_s, chosen.step_time_s
+
+
+def drift_and_cost(
+    job: Job, seen: Placement, plan: Placement, planned: Outcome, *, split: bool
+) -> list[Finding]:
+    moved, ranks = _moved(seen, plan), counted(seen.layout.gpus, "rank")
+    times_s = _step_times_s(job, seen, planned)
+    slower = times_s[0] / times_s[1] - 1 if times_s else 0
+    found = []
+    if moved == 0:
+        message = f"The order of all {ranks} agrees with the plan."
+        found.append(Finding(code="as_planned", severity="info", message=message))
+    elif moved:
+        worse = split or slower > AS_GOOD
+        verdict = "a worse placement" if worse else "a placement that is as good"
+        if not (worse or times_s):
+            verdict = "a placement that splits no group needlessly"
+        message = f"{moved:,} of {ranks} are not where the plan has them, in {verdict}."
+        found.append(
+            Finding(code="drift", severity="caution" if worse else "info", message=message)
+        )
+    if times_s:
+        message = (
+            f"A step takes an estimated {times_s[0]:.4g} s on this placement, and "
+            f"{times_s[1]:.4g} s on the plan's ({round(slower, 3) + 0.0:+.1%})."
+        )
+        found.append(Finding(code="predicted_cost", severity="info", message=message))
+    elif moved != 0:
+        message = "Latency and capacity are estimated for the plan's placement, not for this one."
+        found.append(Finding(code="predicted_cost", severity="unknown", message=message))
+    return found

@@ -1,0 +1,119 @@
+"""`cluster.measurements`."""
+
+import json
+
+import pytest
+
+from rankplan.errors import InputError
+from rankplan.readers.hardware import ClusterSection, resolve_hardware
+from rankplan.readers.hardware.section import LinkSection, LinksSection
+
+
+def resolved(folder, *texts, base="4x dgx-h100", **keys):
+    for at, text in enumerate(texts):
+        (folder / f"m{at}.log").write_text(text)
+    names = tuple(f"m{at}.log" for at in range(len(texts)))
+    section = ClusterSection(base=base, measurements=names, **keys)
+    return resolve_hardware(section, folder, needs_rates=True)[0]
+
+
+def sweep(ranks, bus_gb_s, *, wrong=0, sizes=(8, 2**30)):
+    lines = [
+        f"#  Rank {rank} Group 0 Pid 1 on h{rank // 8} device {rank % 8} [0x01] H100"
+        for rank in range(ranks)
+    ]
+    for size in sizes:
+        time_us = max(size * 2 * (ranks - 1) / ranks / bus_gb_s / 1e3, 36)
+        rate = size / time_us / 1e3
+        half = f"{time_us:.1f} {rate:.2f} {rate * 2 * (ranks - 1) / ranks:.2f} {wrong}"
+        lines.append(f"{size} {size // 4} float sum -1 {half} {half}")
+    return "\n".join(lines) + "\n"
+
+
+def probe(backend="nccl", **keys):
+    links = {"intra_leaf": {"bandwidth_gb_s": 40, "latency_us": 3}}
+    return json.dumps({"kind": "probe", "backend": backend, "ranks": [], "links": links} | keys)
+
+
+def warned(hardware, words):
+    return any(words in each for each in hardware.cluster.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "link", "gb_s"),
+    [
+        ("a100-1node-old-format", "dgx-a100-40gb", "intra_node", 235.26),
+        ("a100-2node-efa-mpi-tagged", "aws-p4d", "inter_node", 43.81 / 8),
+        ("oci-2node-v2.17.9", "dgx-a100-40gb", "inter_node", 189.60 / 8),
+        # Above the line rate, so the algorithm's column is all that two nodes prove.
+        ("h100-2node-a3mega", "gcp-a3-mega", "inter_node", 180.71 / 8),
+        ("h100-2node-ib-no-hashes", "dgx-h100", "inter_node", 249.36 / 8),
+    ],
+)
+def test_real_logs(shared, tmp_path, name, system, link, gb_s):
+    text = (shared / f"corpus/nccl-tests/{name}.log").read_text()
+    measured = getattr(resolved(tmp_path, text, base=f"2x {system}"), link)
+    assert measured.bandwidth_gb_s == pytest.approx(gb_s, rel=1e-3)
+    assert measured.source == "measured"
+    assert "m0.log" in measured.basis
+
+
+def test_a_real_log_is_refused_for_its_wrong_values_alone(shared, tmp_path):
+    text = (shared / "corpus/nccl-tests/gh200-4node-srun-labelled.log").read_text()
+    with pytest.raises(InputError, match=r"m0\.log: line \d+: the test got 4832 values wrong"):
+        resolved(tmp_path, text)
+    sound = text.replace("15.06   4832", "15.06 0").replace("1 FAILED", "0 OK")
+    assert resolved(tmp_path, sound, gpus_per_node=4).inter_node.bandwidth_gb_s == 92.59 / 4
+
+
+def test_several_tests_in_one_file(tmp_path):
+    hardware = resolved(tmp_path, sweep(8, 450) + sweep(32, 360) + sweep(32, 320))
+    assert hardware.intra_node.bandwidth_gb_s == pytest.approx(450)
+    assert hardware.inter_node.bandwidth_gb_s == pytest.approx(40)
+    assert hardware.inter_node.latency_us == pytest.approx(2)
+    assert not hardware.cluster.warnings
+
+
+def test_never_above_the_line_rate(tmp_path):
+    hardware = resolved(tmp_path, sweep(32, 360), network_gbps_per_node=800)
+    assert hardware.inter_node.bandwidth_gb_s == 12.5
+    assert warned(hardware, "line rate")
+
+
+def test_a_racks_nvlink_is_not_taken_for_its_network(tmp_path):
+    hardware = resolved(tmp_path, sweep(32, 800), base="gb200-nvl72")
+    assert (hardware.intra_node.source, hardware.inter_node.source) == ("measured", "assumed")
+
+
+def test_measured_wins_over_given_and_says_so(tmp_path):
+    links = LinksSection(inter_node=LinkSection(bandwidth_gb_s=10, latency_us=9))
+    hardware = resolved(tmp_path, probe(), links=links)
+    assert (hardware.inter_node.bandwidth_gb_s, hardware.inter_node.latency_us) == (40, 3)
+    assert warned(hardware, "both given and measured")
+
+
+def test_a_probes_other_findings(tmp_path):
+    slow = [{"hosts": ["node2"], "bandwidth_gb_s": 4, "usual_gb_s": 40}]
+    text = probe("gloo", slow=slow, oversubscription=3)
+    hardware = resolved(tmp_path, text)
+    assert hardware.oversubscription == (3,)
+    assert warned(hardware, "node2")
+    assert warned(hardware, "gloo")
+    assert resolved(tmp_path, text, oversubscription=2).oversubscription == (2,)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (sweep(16, 300, wrong=3), "3 values wrong"),
+        (sweep(16, 300, sizes=(2**30,)), "too few rows"),
+        (sweep(16, 300, sizes=(8, 2**20)), "too few rows"),
+        ("hello", "neither"),
+        (probe(format_version=9), "Upgrade"),
+        (probe(links={}), "no measured link"),
+        (probe(ranks=3), "ranks"),
+    ],
+)
+def test_refusals(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        resolved(tmp_path, text)
