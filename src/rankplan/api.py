@@ -18,11 +18,11 @@ from rankplan.report.cluster.affinity import affinity_findings
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster
-from rankplan.spec.findings import Finding
+from rankplan.spec.findings import Criterion, Finding
 from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.placement import Placement
-from rankplan.spec.plan import Outcome
+from rankplan.spec.plan import Approval, Outcome
 from rankplan.spec.repair import Repair
 from rankplan.spec.stored_job import fold
 
@@ -87,11 +87,32 @@ def check_file(job: str, file: str) -> list[Finding]:
     return check(unwrap_paste(read_text(Path(file))), file, read_planned(job))
 
 
+def approve_plan(path: str, load_test: str | None = None) -> tuple[Criterion, ...]:
+    """The eight criteria. If all are met, the plan's files record it."""
+    from rankplan.readers.load_tests import read_load_tests
+    from rankplan.readers.stored_plan import PLAN_FILE, read_plan
+    from rankplan.verify.approve import judge
+    from rankplan.verify.approve_files import page_beside, record_approval
+
+    outcome = read_plan(path)
+    if load_test is not None and not isinstance(outcome.job.workload, Serving):
+        remedy = "Leave it out, and give a step time in the job's train.measured_runs."
+        raise InputError("the plan is for training", place="--load-test", remedy=remedy)
+    tests = () if load_test is None else read_load_tests(Path(load_test))
+    file = Path(path) / PLAN_FILE if Path(path).is_dir() else Path(path)
+    criteria, test = judge(outcome, tests, page_beside(file))
+    if all(each.met for each in criteria):
+        record_approval(outcome, Approval(criteria=criteria, load_test=test), file)
+    return criteria
+
+
 def repair_plan(path: str | os.PathLike[str], lost: str) -> tuple[Repair, Outcome | None]:
     from rankplan.readers.allocation import node_names
     from rankplan.search.repair import repair
+    from rankplan.verify.approve_files import unapproved
 
-    done, outcome = repair(*read_placed(path), node_names(lost, "--lost"))
+    old, placement = read_placed(path)
+    done, outcome = repair(unapproved(old), placement, node_names(lost, "--lost"))
     return done, _standing_alone(outcome) if outcome else None
 
 

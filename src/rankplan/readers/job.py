@@ -55,7 +55,7 @@ def read_job(
             key: Path() if _names_source(flags.get(key), inner) else folder
             for key, inner in _SHORT_FOR.items()
         }
-        return _resolve(_as_sections(given), folders)
+        return _resolve(_as_sections(given), folders | {"serve": folder})
     except InputError as error:
         if _sets(flags, (error.place or "").split(".")):
             raise error.within(file="command line") from None
@@ -168,6 +168,15 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
         + context_warnings(workload, model)
         + command_warnings(launch),
     )
+    return _with_measurements(resolved, job, folders["serve"])
+
+
+def _with_measurements(resolved: Job, job: JobFile, folder: Path) -> Job:
+    workload = resolved.workload
+    if job.serve and job.serve.load_tests and isinstance(workload, Serving):
+        from rankplan.readers.job_load_tests import with_load_tests
+
+        return with_load_tests(resolved, workload, job.serve.load_tests, folder)
     if job.train and job.train.measured_runs and isinstance(workload, Training):
         from rankplan.readers.job_runs import with_runs
 

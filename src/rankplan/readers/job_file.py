@@ -50,6 +50,22 @@ class ObjectiveSection(Section, frozen=True, kw_only=True):
     min_replicas: Annotated[Count | None, _about("The fewest independent replicas")] = None
 
 
+class ServedLayout(Section, frozen=True, kw_only=True):
+    """The layout that a load test ran against."""
+
+    tp: Annotated[Count | None, _about("Default 1")] = None
+    cp: Annotated[Count | None, _about("Default 1")] = None
+    pp: Annotated[Count | None, _about("Default 1")] = None
+    dp: Annotated[Count | None, _about("The replicas that shared the load; default all")] = None
+
+
+class LoadTestSection(Section, frozen=True, kw_only=True):
+    """A result of vllm bench serve, SGLang's bench_serving or aiperf."""
+
+    file: Annotated[Text, Meta(description="Relative to the job file", examples=["result.json"])]
+    layout: ServedLayout | None = None
+
+
 class ServeSection(Section, frozen=True, kw_only=True):
     """A serving workload."""
 
@@ -77,6 +93,10 @@ class ServeSection(Section, frozen=True, kw_only=True):
         bool | None, _about("Carry requests_per_s even with the worst node lost")
     ] = None
     objective: ObjectiveSection | None = None
+    load_tests: Annotated[
+        Annotated[list[Text | LoadTestSection], Meta(max_length=MAX_RUNS)] | None,
+        _about("Each judges the objectives of its layout, in place of the estimate"),
+    ] = None
 
 
 class LayoutSection(Section, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """What the figures rest on, and what is still to be measured."""
 
 from rankplan.report.words import figure, listed
-from rankplan.spec.plan import Assumptions, PlanRecord, TrainingCandidate
+from rankplan.spec.plan import Assumptions, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import BITS_PER_BYTE
 
 _NOT_STATED = "not stated"
@@ -76,6 +76,8 @@ def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
         found.append(("link speeds", how))
     if record.to_measure:
         found.append(("the pipeline", "its floor leaves out stage transfers and the bubble"))
+    if isinstance(chosen := record.chosen, ServingCandidate) and chosen.measured:
+        return found
     if record.kind == "serve":
         what = "estimates" if record.frontier else "floor"
         why = f"a load test must replace the {what}, and until then no capacity is promised"

@@ -2,6 +2,7 @@
 
 from rankplan.report.words import count, figure, parameter_count
 from rankplan.spec.layout import AXES
+from rankplan.spec.load_test import LoadTest
 from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
 
 _CONSTRAINTS = {
@@ -80,7 +81,10 @@ def figures(record: PlanRecord) -> dict[str, list[str]]:
     chosen, given = record.chosen, record.assumptions
     if not isinstance(chosen, TrainingCandidate):
         named = _serving_estimates(chosen, given.gpu_gib) if chosen else []
-        return {"Estimated": [f"{name} {value}" for name, value in named]} if named else {}
+        tested = (
+            {"Measured": measured_figures(chosen.measured)} if chosen and chosen.measured else {}
+        )
+        return tested | {"Estimated": [f"{name} {value}" for name, value in named]} if named else {}
     notes = [between(chosen.step_time_range_s)]
     if given.calibration and chosen.step_time_basis == "calibrated":
         notes.append(f"calibrated on {count(given.calibration.runs, 'run')}")
@@ -98,6 +102,18 @@ def figures(record: PlanRecord) -> dict[str, list[str]]:
     ):
         found["Measured" if basis == "measured" else "Estimated"] += texts
     return {label: texts for label, texts in found.items() if texts}
+
+
+def measured_figures(test: LoadTest) -> list[str]:
+    """As they were measured: nothing is scaled to more replicas."""
+    latencies = (("TTFT", test.ttft), ("TPOT", test.tpot))
+    return [
+        f"{rounded(test.requests_per_s)} requests/s on {count(test.replicas or 1, 'replica')}",
+        f"output {rounded(test.output_tokens_per_s)} tokens/s",
+        *[f"concurrency {in_flight(test.concurrency or 0.0)}"] * bool(test.concurrency),
+        *(f"{took.statistic} {name} {rounded(took.ms)} ms" for name, took in latencies if took),
+        f"from {test.name}",
+    ]
 
 
 def between(ends: Range | None) -> str:

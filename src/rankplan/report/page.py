@@ -8,6 +8,7 @@ from rankplan.report.diagram import diagram, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import count, figure
+from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
 
 _JSON = "`parallelism-plan.json`"
@@ -33,6 +34,7 @@ def decision_page(outcome: Outcome) -> str:
         _placement(outcome),
         _worth(record),
         _assumptions(record),
+        _approval(record),
     )
     return "\n\n".join(block for section in sections for block in section) + "\n"
 
@@ -50,6 +52,10 @@ def _decision(record: PlanRecord) -> Blocks:
                 *(f"{label}: {'; '.join(texts)}." for label, texts in figures.items()),
             ]
         )
+    if record.approval:
+        yield "**Approved for production.** All eight criteria are met."
+    elif record.selected:
+        yield "Not approved for production: `rankplan approve` says what that takes."
     if record.selected is None:
         yield "## Remedies"
         if record.remedies:
@@ -70,7 +76,7 @@ def _violations(outcome: Outcome) -> Blocks:
 
 
 def _caveats(record: PlanRecord) -> Blocks:
-    if record.unjudged:
+    if record.unjudged and not record.approval:  # its load test has judged them since
         yield "## Unjudged criteria"
         yield "These fail no layout, and no layout is known to meet them."
         yield bullets(reason.message for reason in record.unjudged)
@@ -146,14 +152,17 @@ def _parts(breakdown: dict[str, float]) -> list[list[str]]:
     ]
 
 
+def placement_diagram(outcome: Outcome, placement: Placement) -> str:
+    return preformatted(diagram(outcome, placement, _DIAGRAM_LINES, width=100))
+
+
 def _placement(outcome: Outcome) -> Blocks:
     if (placement := outcome.placement) is None:
         return
     yield "## Placement and failure domains"
-    lines = diagram(outcome, placement, _DIAGRAM_LINES, width=100)
-    yield preformatted(lines)
+    yield (drawn := placement_diagram(outcome, placement))
     tensor = ""
-    if any("GPUs [" in line for line in lines):
+    if "GPUs [" in drawn:
         tensor = "Brackets hold the GPUs of one TP group. "
     elif placement.layout.tp > 1:
         tensor = f"Every {placement.layout.tp} ranks in a row are one TP group. "
@@ -184,5 +193,12 @@ def _assumptions(record: PlanRecord) -> Blocks:
     yield "## Assumptions"
     yield bullets(assumed.inputs(given))
     yield table([("Item", "Value", "Source", "Basis"), *assumed.figures(given)])
-    yield "## Still to be measured"
-    yield bullets(f"{what.capitalize()}: {how}." for what, how in assumed.unmeasured(record))
+    if left := assumed.unmeasured(record):
+        yield "## Still to be measured"
+        yield bullets(f"{what.capitalize()}: {how}." for what, how in left)
+
+
+def _approval(record: PlanRecord) -> Blocks:
+    if record.approval:
+        yield "## Approval"
+        yield bullets(f"{each.name}: {each.message}" for each in record.approval.criteria)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Layout, Pins, RankOrder
+from rankplan.spec.load_test import LoadTest
 from rankplan.spec.model import Model
 from rankplan.spec.precision import Precision
 from rankplan.spec.value import Default, Value
@@ -52,6 +53,7 @@ class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     objective: Objective = Objective()
     requests_per_s: float | None = None  # to carry on the fewest GPUs
     survive_node_loss: bool = False  # even with the worst node lost
+    load_tests: tuple[LoadTest, ...] = ()  # each with its whole layout
 
 
 class MeasuredRun(Value, frozen=True, kw_only=True):

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from rankplan.spec.findings import Criterion
 from rankplan.spec.hardware import Link
 from rankplan.spec.job import Job, Policy
 from rankplan.spec.layout import Axis, Layout, RankOrder, Recompute
+from rankplan.spec.load_test import LoadTest
 from rankplan.spec.placement import Binding, Placement
 from rankplan.spec.precision import Precision
 from rankplan.spec.stored_job import StoredJob
@@ -63,6 +65,7 @@ class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_fi
     pipeline_utilization: float | None = None
     pipeline_bubble: float | None = None
     context_all_to_all_ms: float | None = None
+    measured: LoadTest | None = None  # the figures above stay estimates
 
 
 class FrontierPoint(Value, frozen=True, kw_only=True):
@@ -237,6 +240,13 @@ class Answer(Value, frozen=True):
     answer: str
 
 
+class Approval(Value, frozen=True, kw_only=True):
+    """Written by `approve`, and only when every criterion is met."""
+
+    criteria: tuple[Criterion, ...]
+    load_test: LoadTest | None = None
+
+
 class PlanRecord(Value, frozen=True, kw_only=True):
     """Every time, rate and memory figure in a plan is an estimate, unless its basis says not."""
 
@@ -244,6 +254,7 @@ class PlanRecord(Value, frozen=True, kw_only=True):
     kind: Literal["serve", "train"]
     selected: Layout | None
     to_measure: Layout | None = None
+    approval: Approval | None = None
     rationale: str
     binding_constraints: tuple[str, ...] = ()  # reason codes, when nothing passes
     remedies: tuple[Remedy, ...] = ()

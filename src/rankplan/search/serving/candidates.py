@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rankplan.cost.serving import floor
 from rankplan.cost.serving.memory import ReplicaMemory, replica_memory
 from rankplan.search.common import Site, domain_of, gpu_budget
-from rankplan.search.serving import latency, reasons, sizing
+from rankplan.search.serving import latency, measured, reasons, sizing
 from rankplan.search.serving.latency import Curve
 from rankplan.search.serving.ranking import ranked
 from rankplan.search.serving.shapes import Shaped, filled, shaped_layouts, slowest_link
@@ -25,6 +25,7 @@ class Judged(Value, frozen=True, eq=False):
     candidate: ServingCandidate
     shaped: Shaped  # before it is cut down to a request rate
     curve: Curve | None
+    verdict: measured.Verdict | None = None  # of the job's load tests
 
 
 def _traffic_ms(job: Job, serving: Serving, shaped: Shaped) -> tuple[float | None, float | None]:
@@ -71,6 +72,11 @@ def _figures(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
     )
 
 
+def unloaded_figures(job: Job, serving: Serving, shaped: Shaped) -> ServingCandidate:
+    """Memory and traffic alone, with no verdict."""
+    return _figures(job, serving, shaped, _memory(job, serving, shaped))
+
+
 def _under_load(figures: ServingCandidate, serving: Serving, curve: Curve) -> ServingCandidate:
     point = latency.operating_point(curve, serving, figures.replicas)
     capacity_per_s = curve.capacity_per_s * figures.replicas
@@ -111,22 +117,31 @@ def _context_needs_cp(job: Job, serving: Serving, shaped: Shaped) -> bool:
 def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
     shaped, memory = whole, _memory(job, serving, whole)
     curve, rate = latency.curve_of(job, serving, whole, memory), serving.requests_per_s
-    if curve and curve.within and rate and job.pins.dp is None:
-        needed = sizing.replicas_needed(rate, curve.capacity_per_s)
-        shaped = sizing.sized(job, serving, site, whole, needed)
-    figures = _figures(job, serving, shaped, memory)
+    tests = measured.cited_for(job, serving, whole.layout)
+    each = max(curve.capacity_per_s if curve else 0, measured.proven_rate_per_s(tests, serving))
+    if each and rate and job.pins.dp is None:
+        shaped = sizing.sized(job, serving, site, whole, sizing.replicas_needed(rate, each))
+    figures, verdict = _figures(job, serving, shaped, memory), None
+    if tests:
+        left = sizing.replicas_counted(job, serving, site, shaped)
+        verdict = measured.best_verdict(tests, serving, shaped.layout.dp, left)
     if curve:
         figures = _under_load(figures, serving, curve)
     found = [] if memory.fits else [Reason("does_not_fit", memory.misfit or "")]
     found += reasons.start_reasons(job, serving, shaped)
     found += reasons.objective_reasons(serving, figures)
-    if curve and rate and shaped is whole:
-        left = sizing.replicas_counted(job, serving, site, whole)
-        found += reasons.rate_reasons(serving, figures, curve, left)
-    found += reasons.pipeline_reasons(job, serving, figures)
+    if verdict and (verdict.holds or verdict.misses):
+        figures = replace(figures, measured=verdict.test)
+        found += verdict.misses
+    else:
+        found += reasons.latency_reasons(serving, figures)
+        if curve and rate and shaped is whole:
+            left = sizing.replicas_counted(job, serving, site, whole)
+            found += reasons.rate_reasons(serving, figures, curve, left)
+        found += reasons.pipeline_reasons(job, serving, figures)
     if figures.cp > 1 and not _context_needs_cp(job, serving, shaped):
         found.append(reasons.needless_cp_reason(serving, figures))
-    return Judged(_with_reasons(figures, *found), whole, curve)
+    return Judged(_with_reasons(figures, *found), whole, curve, verdict)
 
 
 def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[Judged]:
@@ -143,7 +158,7 @@ def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[
                 return
 
 
-def _fit_without(job: Job, serving: Serving, site: Site) -> ServingCandidate | None:
+def fit_without(job: Job, serving: Serving, site: Site) -> ServingCandidate | None:
     """The smallest replica that fits with no CP and with TP inside its node, pins aside."""
     free = replace(job, pins=Pins())
     fitting = (
@@ -165,7 +180,7 @@ def judge_all(job: Job, serving: Serving, site: Site, fixed: Placement | None) -
     layouts = shaped_layouts(job, serving, site)
     if fixed:
         layouts = [replace(s, fixed=fixed) for s in layouts if s.layout == fixed.layout] or layouts
-    plainer = _fit_without(job, serving, site) if any(map(_tp_crosses, layouts)) else None
+    plainer = fit_without(job, serving, site) if any(map(_tp_crosses, layouts)) else None
     found = []
     for shaped in layouts:
         judged = _judge(job, serving, site, shaped)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rankplan.search.common import counted
 from rankplan.search.serving.latency import Curve, unknown_inputs
-from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity
+from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity, judged_latencies_ms
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Answer, FailureDomain, Reason, ServingCandidate
 
@@ -51,8 +51,9 @@ def _nearest_miss(serving: Serving, candidates: Candidates) -> ServingCandidate 
     def distance(each: ServingCandidate) -> tuple[float, float]:
         if "request_rate" in _codes(each):
             return 0, -(each.capacity_requests_per_s or 0)
-        pairs = (each.ttft_ms, objective.ttft_ms), (each.tpot_ms, objective.tpot_ms)
-        return 1, max(ms / limit_ms for ms, limit_ms in pairs if ms and limit_ms)
+        ttft_ms, tpot_ms = judged_latencies_ms(each)
+        pairs = (ttft_ms, objective.ttft_ms), (tpot_ms, objective.tpot_ms)
+        return 1, max((ms / limit_ms for ms, limit_ms in pairs if ms and limit_ms), default=0)
 
     plain = _unpipelined(candidates)
     loaded = (c for c in plain if c.reasons and set(_codes(c)) <= LOAD_CODES)
@@ -159,7 +160,7 @@ def unjudged(job: Job, serving: Serving, shown: ServingCandidate) -> tuple[Reaso
         ("tpot", objective.tpot_ms, "TPOT within {:g} ms"),
         ("request_rate", serving.requests_per_s, "A rate of {:g} requests/s"),
     ):
-        if limit and shown.tpot_ms is None:
+        if limit and shown.tpot_ms is None and shown.measured is None:
             found.append(Reason(code, f"{form.format(limit)}: latency is not predicted{why}."))
     if objective.collective_floor_ms and None in (job.model.layers, job.model.hidden_size):
         message = (

@@ -1,5 +1,7 @@
 """Plan a serving job: search, select, place, explain."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from rankplan.place import failures
@@ -8,8 +10,9 @@ from rankplan.place.boundaries import violations
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.search.common import Site, count_reasons, position_notes, shared_assumptions, site_of
 from rankplan.search.serving import explain
-from rankplan.search.serving.candidates import judge_all
+from rankplan.search.serving.candidates import Judged, judge_all
 from rankplan.search.serving.frontier import frontier
+from rankplan.search.serving.measured import unused_warnings
 from rankplan.search.serving.ranking import to_measure
 from rankplan.search.serving.remedies import remedies_for
 from rankplan.spec.frameworks import rank_order
@@ -63,6 +66,13 @@ def _placement_record(job: Job, site: Site, placement: Placement | None) -> Plac
     )
 
 
+def _test_warnings(job: Job, serving: Serving, judged: list[Judged]) -> Iterator[str]:
+    yield from unused_warnings(job, serving, [each.candidate.layout for each in judged])
+    for verdict in (each.verdict for each in judged):
+        if verdict and verdict.gaps and not verdict.misses:
+            yield f"The load test {verdict.test.name} settles nothing. {' '.join(verdict.gaps)}"
+
+
 def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> Outcome:
     """With `fixed`, only its layout is judged, and that placement is the one reported."""
     site = site_of(job.hardware)
@@ -77,7 +87,8 @@ def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> 
         placement = _place(job, site, chosen.layout) if chosen else None
     placed = _placement_record(job, site, placement)
     shown = chosen or candidates[0]
-    curve = judged[candidates.index(shown)].curve
+    own = judged[candidates.index(shown)]
+    doubts = explain.doubts(chosen, serving, own.curve) if chosen else ()
     record = PlanRecord(
         kind="serve",
         selected=selected.layout if selected else None,
@@ -87,7 +98,7 @@ def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> 
         remedies=() if selected else remedies_for(job, serving, site, candidates),
         unjudged=explain.unjudged(job, serving, shown),
         questions=explain.five_questions(job, serving, candidates),
-        warnings=job.warnings + tuple(explain.doubts(chosen, serving, curve) if chosen else ()),
+        warnings=(*job.warnings, *_test_warnings(job, serving, judged), *doubts),
         assumptions=_assumptions(job, serving, shown),
         candidates=tuple(candidates),
         frontier=frontier(judged, serving, measure),

@@ -15,6 +15,15 @@ def capacity(candidate: ServingCandidate, serving: Serving) -> float:
     return given or 0.0
 
 
+def judged_latencies_ms(candidate: ServingCandidate) -> tuple[float | None, float | None]:
+    """TTFT and TPOT: as measured, or else as estimated."""
+    test = candidate.measured
+    return (
+        test.ttft.ms if test and test.ttft else candidate.ttft_ms,
+        test.tpot.ms if test and test.tpot else candidate.tpot_ms,
+    )
+
+
 def lacks_only_a_measurement(candidate: ServingCandidate) -> bool:
     return [reason.code for reason in candidate.reasons] == ["pipeline_unmeasured"]
 

@@ -37,6 +37,10 @@ def objective_reasons(serving: Serving, figures: ServingCandidate) -> Iterator[R
             f"It leaves {counted(figures.replicas, 'replica')}, and failure isolation asks for "
             f"{objective.min_replicas}.",
         )
+
+
+def latency_reasons(serving: Serving, figures: ServingCandidate) -> Iterator[Reason]:
+    objective = serving.objective
     load = (
         f"at concurrency {serving.concurrency:,}" if serving.concurrency else "for a lone request"
     )
@@ -71,7 +75,8 @@ def pipeline_reasons(job: Job, serving: Serving, figures: ServingCandidate) -> I
         yield Reason(
             "pipeline_unmeasured",
             f"The floor leaves out stage transfers and the bubble ({figures.pipeline_bubble:.1%} "
-            f"with {serving.micro_batches} micro-batches). Measure it, or pin layout.pp.",
+            f"with {serving.micro_batches} micro-batches). Cite a load test of it in "
+            "serve.load_tests.",
         )
 
 

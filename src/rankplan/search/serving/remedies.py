@@ -8,7 +8,7 @@ from rankplan.search import remedies
 from rankplan.search.common import Site, counted, site_of
 from rankplan.search.remedies import Change, Ladder, round_up, with_workload
 from rankplan.search.serving.candidates import candidates_of, judge_all
-from rankplan.search.serving.ranking import LOAD_CODES, to_measure
+from rankplan.search.serving.ranking import LOAD_CODES, judged_latencies_ms, to_measure
 from rankplan.search.serving.sizing import replicas_counted
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
@@ -30,7 +30,7 @@ def _precisions(job: Job, serving: Serving) -> Iterator[Change]:
     for precision in NARROWER:
         if BYTES_PER_VALUE[precision] < BYTES_PER_VALUE[serving.precision]:
             advice = f"Serve {precision} weights, if their quality is good enough"
-            changed = with_workload(job, precision=precision)
+            changed = with_workload(job, precision=precision, load_tests=())
             yield Change("precision", {"serve.precision": precision}, advice, changed)
 
 
@@ -92,7 +92,8 @@ def _under_load(candidates: Candidates) -> Candidates:
 def _latencies(job: Job, serving: Serving, candidates: Candidates, *codes: str) -> Iterator[Change]:
     """Relax these objectives to what a layout that misses just them reaches."""
     missing = (each for each in candidates if _codes(each) & LOAD_CODES == set(codes))
-    reached = {tuple(round_up(getattr(c, f"{code}_ms"), 1) for code in codes) for c in missing}
+    took = (dict(zip(("ttft", "tpot"), judged_latencies_ms(c), strict=True)) for c in missing)
+    reached = {tuple(round_up(ms[code] or 0, 1) for code in codes) for ms in took}
     for limits_ms in sorted(reached):
         named = list(zip(codes, limits_ms, strict=True))
         advice = " and ".join(f"the {code.upper()} objective to {ms:,.1f} ms" for code, ms in named)
@@ -156,7 +157,10 @@ def _pipelined(change: Change, measure: ServingCandidate) -> Change:
     """`change`, with the pin that lets a pipeline pass."""
     pinned = replace(change.job, pins=replace(change.job.pins, pp=measure.pp))
     lead = f"{change.advice}, measure" if change.advice else "Measure"
-    advice = f"{lead} the pipelined layout, and pin layout.pp to {measure.pp} if it holds up"
+    advice = (
+        f"{lead} the pipelined layout and cite the result in serve.load_tests, or waive that by "
+        f"pinning layout.pp to {measure.pp}"
+    )
     return Change(change.kind, change.keys | {"layout.pp": measure.pp}, advice, pinned)
 
 

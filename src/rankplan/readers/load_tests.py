@@ -1,0 +1,225 @@
+"""Results of `vllm bench serve`, SGLang's bench_serving and aiperf, told apart by content."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankplan.errors import InputError
+from rankplan.readers.documents import load_json
+from rankplan.readers.json_text import syntax_error
+from rankplan.readers.text import read_text, unwrap_paste
+from rankplan.readers.wording import show
+from rankplan.spec.load_test import Latency, LoadTest
+from rankplan.units import MS
+
+MAX_RUNS = 1000
+_LARGEST = 1e15
+_MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+_WANTED = (
+    "Give the result of `vllm bench serve --save-result`, of `sglang.bench_serving`, or aiperf's "
+    "profile_export_aiperf.json."
+)
+_AS_WRITTEN = "Give the file as the tool wrote it."
+
+
+def read_load_tests(path: Path) -> tuple[LoadTest, ...]:
+    """Every run in the file that completed a request."""
+    text, tests = unwrap_paste(read_text(path)), []
+    try:
+        runs = list(_runs(text))
+        for number, run in enumerate(runs, start=1):
+            which = f"run {number}" * (len(runs) > 1)
+            try:
+                tests.append(_test(run, ", ".join(filter(None, (path.name, which)))))
+            except InputError as error:
+                place = ": ".join(filter(None, (which, error.place)))
+                raise InputError(error.problem, place=place, remedy=error.remedy) from None
+        if not any(tests):
+            raise InputError("no request completed", remedy="Check the server, and test again.")
+    except InputError as error:
+        raise error.within(file=str(path)) from None
+    return tuple(filter(None, tests))
+
+
+def _runs(text: str) -> Iterator[object]:
+    """One JSON value, a list of them, or several in a row, as the tools append them."""
+    decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
+    start, count = len(text) - len(text.lstrip()), 0
+    if start == len(text):
+        raise InputError("is empty", remedy=_WANTED)
+    while start < len(text):
+        try:
+            end = decoder.raw_decode(text, start)[1]
+        except json.JSONDecodeError as error:
+            raise syntax_error(error) from None
+        except (ValueError, RecursionError):
+            end = len(text)  # load_json names the fault
+        lines_before = "\n" * text.count("\n", 0, start)
+        value = load_json(lines_before + text[start:end], None, allow_non_finite=True)
+        runs = value if isinstance(value, list) and value else [value]
+        if (count := count + len(runs)) > MAX_RUNS:
+            raise InputError(f"holds over {MAX_RUNS:,} runs", remedy="Keep those that matter.")
+        yield from runs
+        gap = blank.match(text, end)
+        start = gap.end() if gap else end
+
+
+def _test(run: object, name: str) -> LoadTest | None:
+    if isinstance(_at(run, "request_throughput"), dict) or _at(run, "aiperf_version"):
+        return _aiperf(run, name)
+    if _at(run, "completed") is not None and _at(run, "total_input_tokens") is not None:
+        return _bench_serve(run, name)
+    raise InputError("is not a load test's result", remedy=_WANTED)
+
+
+def _at(value: object, place: str) -> object:
+    for key in place.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _listed(value: object, place: str) -> list[object]:
+    found = _at(value, place)
+    return found if isinstance(found, list) else []
+
+
+def _figure(run: object, place: str) -> float | None:
+    value = _at(run, place)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LARGEST:
+        raise InputError(f"{show(value)} is not a usable figure", place=place, remedy=_AS_WRITTEN)
+    return float(value)
+
+
+def _needed(run: object, place: str) -> float:
+    value = _figure(run, place)
+    if value is None or value < 1 / _LARGEST:
+        raise InputError("is missing or zero", place=place, remedy=_AS_WRITTEN)
+    return value
+
+
+def _count(run: object, place: str) -> int | None:
+    value = _figure(run, place)
+    if value is not None and not value.is_integer():
+        raise InputError(f"{value:g} is not a whole number", place=place, remedy=_AS_WRITTEN)
+    return None if value is None else int(value)
+
+
+def _names(*values: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each[:512] for each in values if isinstance(each, str) and each))
+
+
+def _latency(run: object, metric: str) -> Latency | None:
+    """A key with no unit is in seconds. The tools write 0 for what they could not time."""
+    for statistic in ("mean", "median"):
+        if ms := _figure(run, f"{statistic}_{metric}_ms"):
+            return Latency(ms, statistic)
+        if seconds := _figure(run, f"{statistic}_{metric}"):
+            return Latency(seconds / MS, statistic)
+    return None
+
+
+def _bench_failures(run: object, completed: int) -> int | None:
+    sent, errors = _count(run, "num_prompts"), _listed(run, "errors")
+    counts = [
+        _count(run, "failed"),
+        None if sent is None else max(sent - completed, 0),
+        sum(map(bool, errors)) if errors else None,
+    ]
+    return max((each for each in counts if each is not None), default=None)
+
+
+def _bench_serve(run: object, name: str) -> LoadTest | None:
+    """ITL is never read: these tools time streamed chunks, which may hold several tokens."""
+    if not (completed := _count(run, "completed")):
+        return None
+    server = _at(run, "server_info")
+    sglang = isinstance(run, dict) and bool({"server_info", "mean_e2e_latency_ms"} & run.keys())
+    tp = _count(run, "server_info.tp_size") or None
+    replicas = _count(run, "server_info.dp_size") or 1
+    if _at(server, "enable_dp_attention"):  # its DP ranks are inside the TP group
+        replicas = 1
+    cp = _count(run, "server_info.attn_cp_size") or 1
+    models = (_at(server, "model_path"), _at(server, "served_model_name"), _at(run, "model_id"))
+    return LoadTest(
+        name=name,
+        tool="sglang" if sglang else "vllm",
+        models=_names(*models),
+        engine="sglang" if tp else None,
+        tp=tp and max(tp // cp, 1),  # SGLang's TP size counts the CP ranks too
+        cp=tp and cp,
+        pp=tp and (_count(run, "server_info.pp_size") or 1),
+        replicas=tp and replicas,
+        layout_recorded=bool(tp),
+        completed=completed,
+        failed=_bench_failures(run, completed),
+        input_tokens=_needed(run, "total_input_tokens") / completed,
+        output_tokens=_needed(run, "total_output_tokens") / completed,
+        concurrency=_bench_concurrency(run, completed),
+        ttft=_latency(run, "ttft"),
+        tpot=_latency(run, "tpot"),
+        requests_per_s=_needed(run, "request_throughput"),
+        output_tokens_per_s=_needed(run, "output_throughput"),
+    )
+
+
+def _bench_concurrency(run: object, completed: int) -> float | None:
+    """The limit was reached only if requests were sent as fast as they could be."""
+    limit, rate = _figure(run, "max_concurrency"), _at(run, "request_rate")
+    if limit and str(rate).lower() in ("inf", "infinity", "none"):
+        return min(limit, float(completed))
+    if measured := _figure(run, "concurrency"):
+        return measured
+    ttft, tpot = _latency(run, "ttft"), _latency(run, "tpot")
+    if not (ttft and tpot):
+        return None
+    later_tokens = max(_needed(run, "total_output_tokens") / completed - 1, 0)
+    return _needed(run, "request_throughput") * (ttft.ms + tpot.ms * later_tokens) * MS  # Little
+
+
+def _aiperf_latency(run: object, metric: str) -> Latency | None:
+    mean, median = _figure(run, f"{metric}.avg"), _figure(run, f"{metric}.p50")
+    if not (value := mean or median):
+        return None
+    unit = _at(run, f"{metric}.unit")
+    if not isinstance(unit, str) or unit not in _MS_IN:
+        problem = f"{show(unit)} is not a unit of time"
+        raise InputError(problem, place=f"{metric}.unit", remedy=_AS_WRITTEN)
+    return Latency(value * _MS_IN[unit], "mean" if mean else "median")
+
+
+def _aiperf_concurrency(run: object) -> float | None:
+    limits = [
+        _figure(phase, "concurrency") if _at(phase, "type") in (None, "concurrency") else None
+        for phase in _listed(run, "input_config.phases")
+        if not _at(phase, "exclude_from_results") and _at(phase, "name") != "warmup"
+    ]
+    if len(limits) == 1 and limits[0]:
+        return limits[0]
+    latency = _aiperf_latency(run, "request_latency")
+    return _needed(run, "request_throughput.avg") * latency.ms * MS if latency else None
+
+
+def _aiperf(run: object, name: str) -> LoadTest | None:
+    """Its inter-token latency is per request and per token, which is TPOT."""
+    if not (completed := _count(run, "request_count.avg")):
+        return None
+    models = [_at(each, "name") for each in _listed(run, "input_config.models.items")]
+    errors = sum(_count(each, "count") or 1 for each in _listed(run, "error_summary"))
+    return LoadTest(
+        name=name,
+        tool="aiperf",
+        models=_names(*models, *_listed(run, "input_config.endpoint.model_names")),
+        completed=completed,
+        failed=max(_count(run, "error_request_count.avg") or 0, errors),
+        cancelled=bool(_at(run, "was_cancelled")),
+        input_tokens=_needed(run, "input_sequence_length.avg"),
+        output_tokens=_needed(run, "output_sequence_length.avg"),
+        concurrency=_aiperf_concurrency(run),
+        ttft=_aiperf_latency(run, "time_to_first_token"),
+        tpot=_aiperf_latency(run, "inter_token_latency"),
+        requests_per_s=_needed(run, "request_throughput.avg"),
+        output_tokens_per_s=_needed(run, "output_token_throughput.avg"),
+    )

@@ -1,0 +1,92 @@
+"""Put an approval into a plan's files, or take it out of a plan that changes."""
+
+import hashlib
+import itertools
+import json
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rankplan.errors import InputError
+from rankplan.folder import KEPT_SUFFIX, MANIFEST, write_file
+from rankplan.readers.stored_plan import MAX_PLAN_BYTES, PLAN_FILE
+from rankplan.readers.text import read_text
+from rankplan.report.page import decision_page
+from rankplan.report.plan_json import plan_json
+from rankplan.spec.job import Serving
+from rankplan.spec.load_test import LoadTest
+from rankplan.spec.plan import Approval, Outcome, ServingCandidate
+
+PAGE_FILE = "placement-decision.md"
+
+
+def _with(plan: Outcome, approval: Approval | None, test: LoadTest | None) -> Outcome:
+    record, chosen = plan.record, plan.record.chosen
+    candidates = tuple(
+        replace(c, measured=test) if c is chosen and isinstance(c, ServingCandidate) else c
+        for c in record.candidates
+    )
+    return replace(plan, record=replace(record, approval=approval, candidates=candidates))
+
+
+def unapproved(plan: Outcome) -> Outcome:
+    """Only a measurement that the job itself cites stays."""
+    if (approval := plan.record.approval) is None:
+        return plan
+    work = plan.job.workload
+    cited = isinstance(work, Serving) and approval.load_test in work.load_tests
+    return _with(plan, None, approval.load_test if cited else None)
+
+
+def page_beside(file: Path) -> str | None:
+    """A plan under another name is a copy, and the page beside it is not its own."""
+    page = file.with_name(PAGE_FILE)
+    return read_text(page) if file.name == PLAN_FILE and page.is_file() else None
+
+
+def record_approval(plan: Outcome, approval: Approval, file: Path) -> None:
+    """Each file is replaced whole, the JSON last. If one cannot be, the others are put back."""
+    approved = _with(plan, approval, approval.load_test)
+    if approved.record == plan.record or not file.is_file():
+        return
+    new = {file: plan_json(approved.record)}
+    if (page := page_beside(file)) is not None:
+        new = {file.with_name(PAGE_FILE): decision_page(approved)} | new
+    new = _manifest(file.with_name(MANIFEST), new) | new
+    if page is not None and page != decision_page(plan):  # the user's notes are not lost
+        names = (file.with_name(f"{PAGE_FILE}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
+        new = {next(name for name in names if not os.path.lexists(name)): page} | new
+    try:
+        with ExitStack() as undo:
+            for path, text in new.items():
+                old = read_text(path, MAX_PLAN_BYTES) if path.is_file() else None
+                write_file(path, text)
+                undo.callback(_restore, path, old)
+            undo.pop_all()
+    except InputError as error:
+        remedy = "The approval is not recorded. Make room or allow writing, and approve again."
+        raise InputError(error.problem, file=error.file, remedy=remedy) from None
+
+
+def _restore(path: Path, text: str | None) -> None:
+    with suppress(InputError, OSError):
+        if text is None:
+            path.unlink()
+        else:
+            write_file(path, text)
+
+
+def _manifest(path: Path, files: dict[Path, str]) -> dict[Path, str]:
+    """With the new digests, so that the next plan still knows these files as its own."""
+    try:
+        listed = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    if not isinstance(listed, dict):
+        return {}
+    for file, text in files.items():
+        if file.name in listed:
+            listed[file.name] = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return {path: json.dumps(listed, indent=2) + "\n"}
