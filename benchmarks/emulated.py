@@ -49,6 +49,21 @@ def compare_orders(job):
         print(f"| {order} | {' | '.join(cells)} |", flush=True)
 
 
+def compare_probe(folder):
+    with shaped.shaped() as net:
+        found = shaped.probe(net, folder)
+    print("\n| emulated link | shaped | the probe's fit | error |\n|---|---|---|---|")
+    fits = {reach: link.bandwidth_gb_s / shaped.gb_s(1) for reach, link in found.links.items()}
+    for name, truth, fit in (
+        ("inside a leaf, Mbit/s", shaped.HOST_MBIT_S, fits.get("intra_leaf")),
+        ("across leaves, Mbit/s", shaped.UPLINK_MBIT_S, fits.get("inter_leaf")),
+        ("oversubscription", shaped.OVERSUBSCRIPTION, found.oversubscription),
+    ):
+        cells = f"{fit:.1f} | {fit / truth - 1:+.1%}" if fit else "not found | "
+        print(f"| {name} | {truth:g} | {cells} |")
+    print(f"\nSlow hosts or links named, where there are none: {len(found.slow)}.")
+
+
 def main():
     print(
         f"Emulated on {os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f} at the start."
@@ -56,6 +71,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         compare_orders(shaped.job(folder, fitted_tflops(folder)))
+        compare_probe(folder)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The cost model and the probe, against the kernel's counters and rates on a shaped fabric."""
 
 import pytest
-from real.rigs import shaped
+from real.rigs import network, shaped
+
+import rankplan
 
 STEPS = 2
 
@@ -31,3 +33,15 @@ def test_the_uplink_carries_the_predicted_bytes(net, unsplit_losses, tmp_path, o
     assert run.uplink_bytes == pytest.approx(shaped.predicted_uplink_bytes(outcome), rel=0.05)
     if order != "plan":
         assert run.uplink_bytes > 10 * shaped.predicted_uplink_bytes(shaped.planned(job, "plan"))
+
+
+def test_the_probe_finds_the_hidden_leaves_and_a_throttled_host(net, tmp_path):
+    shaped.limit_host(net, "n7", shaped.HOST_MBIT_S // 4)
+    found = shaped.probe(net, tmp_path)
+    leaves = set(map(frozenset, network.LEAVES.values()))
+    assert [each.hosts for each in found.slow] == [("n7",)]
+    assert set(map(frozenset, found.leaves.groups)) == leaves
+    written = rankplan.discover(tmp_path / "found.conf").nodes
+    assert {
+        frozenset(b.name for b in written if b.switches == a.switches) for a in written
+    } == leaves

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from real.rigs.network import LEAVES, NODES, network, require, topology_conf, wait_until
@@ -15,6 +16,7 @@ from real.rigs.network import LEAVES, NODES, network, require, topology_conf, wa
 from rankplan.api import plan_outcome, write_outcome
 from rankplan.hostlist import natural_key
 from rankplan.search.training.plan import plan_training
+from rankplan.spec.probe import Probe
 
 HOST_MBIT_S = 200
 UPLINK_MBIT_S = 100
@@ -29,6 +31,7 @@ ORDERS = ("plan", "host_name", "round_robin")
 PROGRAM = Path(__file__).with_name("small_transformer.py")
 ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "eth0"}
 PATIENCE_S = 400
+PROBE_BYTES = 2**21  # many times the shaper's burst, which passes at any rate
 
 
 def gb_s(mbit_s):
@@ -154,3 +157,18 @@ def unsplit_losses(folder, steps):
         done = net.run(NODES[0], *command, env=env, timeout=PATIENCE_S)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "done-0").read_text())["losses"]
+
+
+def probe(net, folder):
+    """Runs `rankplan probe` as one rank on each host, in name order and told of no switches."""
+    hosts = sorted(NODES, key=natural_key)
+    env = ENV | {"WORLD_SIZE": str(len(hosts)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    env |= {"MASTER_ADDR": hosts[0], "MASTER_PORT": "29500"}
+    command = ["rankplan", "probe", f"--max-bytes={PROBE_BYTES}", f"--time-limit={PATIENCE_S}"]
+    command += ["--fabric-out=found.conf"]
+    ranks = [
+        net.start(host, *command, log=host, env=env | {"RANK": str(rank)}, cwd=folder)
+        for rank, host in enumerate(hosts)
+    ]
+    assert not any(rank.wait(PATIENCE_S) for rank in ranks), net.logs()
+    return msgspec.json.decode((folder / "probe.json").read_bytes(), type=Probe)
