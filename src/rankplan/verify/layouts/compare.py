@@ -1,0 +1,104 @@
+"""A layout beside the best one for the same job."""
+
+from collections.abc import Iterator
+
+from rankplan.search.common import counted
+from rankplan.search.training.uncertainty import load_errors
+from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.layout import Layout
+from rankplan.spec.plan import Candidate, Outcome, ServingCandidate, TrainingCandidate
+
+
+def described(layout: Layout) -> str:
+    if layout.micro_batch is None:
+        return layout.label
+    settings = [
+        f"micro-batch {layout.micro_batch}",
+        f"ZeRO {layout.zero}" + " inside each node" * bool(layout.hybrid_sharding),
+        f"recompute {layout.recompute}",
+        *[f"{layout.virtual_stages} virtual stages"] * ((layout.virtual_stages or 1) > 1),
+        *["sequence parallelism"] * bool(layout.sequence_parallel),
+    ]
+    return f"{layout.label} ({', '.join(settings)})"
+
+
+def summary(candidate: Candidate) -> str:
+    figures = []
+    if isinstance(candidate, TrainingCandidate):
+        figures = [
+            f"{candidate.memory_gib_per_gpu:.1f} GiB a GPU",
+            f"{candidate.step_time_s:.3g} s a step",
+        ]
+    elif isinstance(candidate, ServingCandidate):
+        figures = [f"{candidate.weight_gib_per_gpu:.2f} GiB of weights a GPU"]
+        if floor_ms := candidate.decode_collective_floor_ms:
+            figures.append(f"a collective floor of {floor_ms:.2f} ms")
+        if context_ms := candidate.context_all_to_all_ms:
+            figures.append(f"{context_ms:.2f} ms of CP exchanges a prompt")
+        figures.append(counted(candidate.replicas, "replica"))
+    return f"{described(candidate.layout)}, with an estimated {', '.join(figures)}"
+
+
+def _smaller(given: ServingCandidate, best: Outcome) -> ServingCandidate | None:
+    """The selected layout if its TP is lower. With none selected, the lowest TP that fits."""
+    fitting = [
+        each
+        for each in best.record.candidates
+        if isinstance(each, ServingCandidate) and each.fits and each.tp < given.tp
+        if each.layout.replica_gpus < given.layout.replica_gpus
+        if all(reason.code != "will_not_start" for reason in each.reasons)
+    ]
+    chosen = best.record.chosen
+    if given.passes and chosen not in fitting:
+        return None
+    return min(fitting, key=lambda each: (each.pp, each.cp, each.tp), default=None)
+
+
+def serving_findings(given: ServingCandidate, best: Outcome) -> Iterator[Finding]:
+    """A wide replica is a choice, and a fault only where its TP leaves the node for nothing."""
+    crosses = any(reason.code == "tp_crosses_nodes" for reason in given.reasons)
+    severity: Severity = "fault" if crosses else "caution"
+    if smaller := _smaller(given, best):
+        message = (
+            f"TP {smaller.tp}{f' × PP {smaller.pp}' * (smaller.pp > 1)} already fits, with "
+            f"{smaller.weight_gib_per_gpu:.2f} GiB of weights a GPU beside a reserve of "
+            f"{smaller.reserve_gib:.2f} GiB. TP {given.tp} is more than the weights need."
+        )
+        yield Finding(code="smaller_layout_fits", severity=severity, message=message)
+    chosen = best.record.chosen
+    if chosen and chosen.dp > given.dp:
+        message = (
+            f"It has {counted(given.dp, 'failure domain')}, against {chosen.dp} with "
+            f"{chosen.layout.label}. One lost GPU stops {1 / given.dp:.0%} of the service, "
+            f"instead of {1 / chosen.dp:.0%}."
+        )
+        yield Finding(code="fewer_failure_domains", severity=severity, message=message)
+    if given.pp > 1 and best.job.pins.pp is None:
+        message = (
+            f"The floor leaves out stage transfers and a bubble of {given.pipeline_bubble:.1%}."
+        )
+        fix = "Run a load test before you rely on it."
+        yield Finding(code="pipeline_unmeasured", severity="caution", message=message, fix=fix)
+    if given.domain in ("inter_node", "pipeline_across_nodes"):
+        yield Finding(
+            code="affinity_unchecked",
+            severity="caution",
+            message="A replica spans nodes, and the layout does not show its GPU-to-NIC and "
+            "GPU-to-GPU affinity. A poor pairing shows only under load.",
+            fix="Run `rankplan discover` on the output of `nvidia-smi topo -m`.",
+        )
+
+
+def training_findings(given: TrainingCandidate, best: Outcome) -> Iterator[Finding]:
+    chosen = best.record.chosen
+    runs = all(reason.code == "tp_crosses_nodes" for reason in given.reasons)
+    if not runs or not isinstance(chosen, TrainingCandidate):
+        return
+    ratio, error = given.step_time_s / chosen.step_time_s, load_errors().difference[1]
+    if ratio > error:
+        message = (
+            f"A step takes an estimated {given.step_time_s:.3g} s, {ratio - 1:.0%} longer than "
+            f"the best layout's {chosen.step_time_s:.3g} s. The model's typical error in such a "
+            f"comparison is {error - 1:.0%}."
+        )
+        yield Finding(code="slower_than_best", severity="caution", message=message)

@@ -1,0 +1,156 @@
+"""Plans the job again with a stated layout pinned, and says what stands against it."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from rankplan.search.common import counted, gpu_budget
+from rankplan.search.serving.plan import plan_serving
+from rankplan.search.training.plan import plan_training
+from rankplan.spec.findings import Finding
+from rankplan.spec.job import Job, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.plan import Candidate, Outcome, Reason, ServingCandidate, TrainingCandidate
+from rankplan.verify.layouts import compare
+from rankplan.verify.layouts.request import Request, request_of, serves
+from rankplan.verify.layouts.settings import DEGREES, Stated, Unresolved
+
+_FIX_UNSET = "Set it in the file, or write the value out."
+
+
+def _fault(code: str, message: str) -> Finding:
+    return Finding(code=code, severity="fault", message=message)
+
+
+def _plan(job: Job) -> Outcome:
+    if isinstance(job.workload, Serving):
+        return plan_serving(job, job.workload)
+    return plan_training(job, job.workload)
+
+
+def _degrees_unknown(stated: Stated) -> bool:
+    lacking = not {"tp", "pp"} <= stated.settings.keys()
+    return bool(stated.unresolved(*DEGREES, "tokens_per_rank") or (stated.hidden and lacking))
+
+
+def _unknowns(stated: Stated) -> Iterator[Finding]:
+    effect = "The layout is not judged" if _degrees_unknown(stated) else "The rest is judged"
+    for each in stated.settings.values():
+        if isinstance(each.value, Unresolved):
+            yield Finding(
+                code="unresolved_setting",
+                severity="unknown",
+                message=f"{each.name} cannot be worked out from {each.value.text}. {effect}.",
+                line=each.line,
+                fix=_FIX_UNSET,
+            )
+    if stated.hidden:
+        message = f"More settings may come from {', '.join(stated.hidden[:4])}. {effect}."
+        fix = "Write the flags out, or check the config file itself."
+        yield Finding(code="unresolved_setting", severity="unknown", message=message, fix=fix)
+
+
+def _degrees(request: Request) -> Layout:
+    pins = request.pins
+    return Layout(tp=pins.tp or 1, cp=pins.cp or 1, pp=pins.pp or 1, dp=pins.dp or 1)
+
+
+def _with_dp(request: Request, planned: Outcome) -> Request:
+    """A DP that is left out follows from the world size, or is the plan's for the same replica."""
+    if request.pins.dp:
+        return request
+    layout, chosen = _degrees(request), planned.record.chosen
+    dp = None
+    if request.world_size:
+        dp = max(request.world_size // layout.replica_gpus, 1)
+    elif chosen and (chosen.tp, chosen.cp, chosen.pp) == (layout.tp, layout.cp, layout.pp):
+        dp = chosen.dp if request.pins.tp else None
+    return replace(request, pins=replace(request.pins, dp=dp))
+
+
+def _size_faults(request: Request, job: Job) -> Iterator[Finding]:
+    layout, budget, nodes = _degrees(request), gpu_budget(job), request.nodes
+    needs = f"{layout.label} needs {counted(layout.gpus, 'GPU')}"
+    if request.world_size not in (None, layout.gpus):
+        message = f"{needs}, and the world size is {request.world_size:,}."
+        yield _fault("world_size_mismatch", message)
+    if layout.gpus > budget:
+        yield _fault("too_few_gpus", f"{needs}, and the job has {budget:,}.")
+    elif nodes and nodes > len(job.hardware.free):
+        message = f"It asks for {nodes:,} nodes, and {len(job.hardware.free):,} are free."
+        yield _fault("too_few_gpus", message)
+    elif nodes and layout.gpus > (held := nodes * job.hardware.gpus_per_node):
+        yield _fault("too_few_gpus", f"{needs}, and has {held:,} on {counted(nodes, 'node')}.")
+
+
+def _judged(job: Job, request: Request, *, one_server: bool) -> Candidate:
+    layout, pins = _degrees(request), request.pins
+    gpus = job.workload.gpus
+    if gpus and pins.dp and pins.tp:
+        gpus = layout.gpus
+    job = replace(job, pins=pins, workload=replace(request.workload, gpus=gpus))
+    given = _plan(job).record.candidates[0]
+    ranks = layout.replica_gpus if one_server else given.layout.gpus
+    width = -(-ranks // (request.nodes or 1))
+    one_domain = any(node.nvlink_domain for node in job.hardware.cluster.nodes)
+    if width >= given.tp or given.domain == "inter_node" or one_domain:
+        return given
+    # It is spread more thinly than it need be, so it is priced on that many GPUs a node.
+    free = tuple(replace(node, gpus=node.gpus[:width]) for node in job.hardware.free)
+    hardware = replace(job.hardware, free=free)
+    if hardware.free_gpus >= ranks:
+        dp = min(given.dp, hardware.free_gpus // layout.replica_gpus)
+        workload = replace(job.workload, gpus=None)
+        thin = replace(job, hardware=hardware, pins=replace(pins, dp=dp), workload=workload)
+        given = _plan(thin).record.candidates[0]
+    message = f"With {counted(width, 'rank')} a node, TP {given.tp} leaves a node that can hold it."
+    others = tuple(each for each in given.reasons if each.code != "tp_crosses_nodes")
+    return replace(given, passes=False, reasons=(Reason("tp_crosses_nodes", message), *others))
+
+
+def _against(given: Candidate, best: Outcome, stated: Stated) -> Iterator[Finding]:
+    for reason in given.reasons:
+        if reason.code == "does_not_fit" and stated.switch("offload"):
+            message = f"Without its offloading, it would not fit. {reason.message}"
+            yield Finding(code=reason.code, severity="unknown", message=message)
+        else:
+            yield _fault(reason.code, reason.message)
+    if isinstance(given, ServingCandidate):
+        yield from compare.serving_findings(given, best)
+    elif isinstance(given, TrainingCandidate):
+        yield from compare.training_findings(given, best)
+
+
+def _findings(stated: Stated, planned: Outcome) -> Iterator[Finding]:
+    job = planned.job
+    if stated.program and serves(stated) != isinstance(job.workload, Serving):
+        message = f"A {stated.program} layout cannot be judged against this job."
+        fix = f"Give a job with a {'serve' if serves(stated) else 'train'} section."
+        yield Finding(code="other_workload", severity="unknown", message=message, fix=fix)
+        return
+    yield from _unknowns(stated)
+    if _degrees_unknown(stated):
+        return
+    asked = request_of(stated, job)
+    request = _with_dp(asked, planned)
+    found = [*request.notes, *_size_faults(request if request.world_size else asked, job)]
+    same = request.workload == job.workload
+    best = planned if same else _plan(replace(job, workload=request.workload))
+    chosen, given = best.record.chosen, None
+    if _degrees(request).gpus <= gpu_budget(job):
+        given = _judged(job, request, one_server=serves(stated) and not asked.pins.dp)
+        found += _against(given, best, stated)
+    yield from found
+    if given:
+        message = f"Judged as {compare.summary(given)}."
+        yield Finding(code="layout", severity="info", message=message)
+    objected = any(each.severity in ("fault", "caution") for each in found)
+    if objected and chosen and not (given and given.passes and given.layout == chosen.layout):
+        verb = "selects" if chosen.passes else "would measure"
+        message = f"The plan {verb} {compare.summary(chosen)}."
+        yield Finding(code="better_layout", severity="info", message=message)
+
+
+def judge(stated: Stated, planned: Outcome) -> list[Finding]:
+    line = stated.line
+    return [replace(each, line=each.line or line) for each in _findings(stated, planned)]

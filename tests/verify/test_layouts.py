@@ -1,0 +1,172 @@
+"""`check` on layouts: files, commands and configs."""
+
+import json
+
+import pytest
+from jobs import SMALL_MODEL, merged
+
+from rankplan import InputError
+from rankplan.api import check_file, plan_outcome
+from rankplan.launch import launch_files
+from rankplan.verify import layouts
+
+SERVE = {
+    "model": {"parameters": 60e9, "layers": 60, "hidden_size": 8192},
+    "cluster": {
+        "nodes": 2,
+        "gpus_per_node": 4,
+        "gpu": {"memory_gib": 80},
+        "links": {
+            "intra_node": {"bandwidth_gb_s": 200, "latency_us": 4},
+            "inter_node": {"bandwidth_gb_s": 20, "latency_us": 10},
+        },
+    },
+    "serve": {"reserve_gib": 10, "decode_batch": 16, "objective": {"collective_floor_ms": 6}},
+}
+TRAIN = {
+    "model": "llama-3.1-70b",
+    "cluster": {"nodes": 8, "gpus_per_node": 8, "gpu": "h100-sxm"},
+    "train": {"gpus": 64, "sequence_length": 4096, "global_batch": 128},
+}
+MEGATRON = (
+    "torchrun --nnodes 8 --nproc_per_node=8 pretrain_gpt.py --tensor-model-parallel-size {} "
+    "--pipeline-model-parallel-size {} --micro-batch-size 1 --use-distributed-optimizer "
+)
+
+
+@pytest.fixture(scope="module")
+def serve():
+    return plan_outcome(SERVE)
+
+
+@pytest.fixture(scope="module")
+def train():
+    return plan_outcome(TRAIN)
+
+
+def found(text, planned, severity):
+    assert layouts.recognises(text)
+    findings = layouts.audit(text, "given", planned)
+    return {each.code: each.message for each in findings if each.severity == severity}
+
+
+def test_the_worked_example(shared, tmp_path):
+    job = str(shared / "jobs/serve-70b-fixture.yaml")
+    said = {each.code: each for each in check_file(job, str(shared / "jobs/broken-tp8.yaml"))}
+    assert "TP 2 already fits, with 65.19 GiB" in said["smaller_layout_fits"].message
+    assert "50.67 ms, is not below the objective of 5 ms" in said["collective_floor"].message
+    assert "1 failure domain, against 4" in said["fewer_failure_domains"].message
+    assert said["affinity_unchecked"].severity == "caution"
+    assert "TP 2 × PP 1 × DP 4" in said["better_layout"].message
+    for length in ("tokens_per_rank: 4096", "input_tokens: 32768"):
+        (tmp_path / "cp.yaml").write_text(f"context_parallel_size: 8\n{length}\n")
+        said = {each.code: each for each in check_file(job, str(tmp_path / "cp.yaml"))}
+        assert "375.81 ms" in said["context_parallel_unneeded"].message
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "tp: {0}",
+        "layout:\n  tp: {0}\n  pp: 1",
+        '{{"tensorParallelSize": {0}, "world_size": 8}}',
+        "tensor-parallel-size: '{0}'",
+        "vllm serve m -tp {0}",
+        "python -m sglang.launch_server --model-path m --tp-size={0}",
+        '#!/bin/bash\nTP={0}\nvllm serve "$MODEL" \\\n  --tensor-parallel-size "$TP" "$@"\n',
+    ],
+)
+def test_every_spelling_reads_alike(form, serve):
+    assert not found(form.format(2), serve, "fault")
+    assert "TP 2 × PP 1 × DP 4" in found(form.format(2), serve, "info")["layout"]
+    floor_ms = 120 * (14 / 8 * 16 * 8192 * 2 / 20e9 + 14 * 10e-6) * 1e3
+    assert f"{floor_ms:.2f} ms" in found(form.format(8), serve, "fault")["collective_floor"]
+
+
+def test_a_wider_replica_within_the_objective_is_no_fault(serve):
+    assert not found("tp: 4", serve, "fault")
+    assert "fewer_failure_domains" in found("tp: 4", serve, "caution")
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("tp: 2\ndp: 2\nworld_size: 8", "world_size_mismatch"),
+        ("tp: 16", "too_few_gpus"),
+        ("tp: 8\nplacement: single_node", "too_few_gpus"),
+        ("tp: 1", "does_not_fit"),
+        ("tp: 3", "will_not_start"),
+        ("tp: 2\ndp: 1\nplacement: spread across two nodes", "tp_crosses_nodes"),
+        ("vllm serve m -tp 4 --nnodes 2", "collective_floor"),
+    ],
+)
+def test_serving_faults(text, code, serve):
+    assert code in found(text, serve, "fault")
+
+
+@pytest.mark.parametrize("flags", ["-tp $TP", "--tensor-parallel-size=$TP", "$EXTRA", "--config a"])
+def test_what_is_unset_is_not_guessed(flags, serve):
+    findings = layouts.audit(f"vllm serve m {flags}", "given", serve)
+    assert [each.severity for each in findings] == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    "text", ["tp: 0", "tp: [2]", "tp: 2\ntp_size: 4", "pp: 1\ntensor_paralel_size: 8", "tp: {"]
+)
+def test_bad_layouts_are_bad_input(text, serve):
+    with pytest.raises(InputError):
+        found(text, serve, "fault")
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        (MEGATRON.format(1, 1), "does_not_fit"),
+        (MEGATRON.format(16, 4), "tp_crosses_nodes"),
+        (MEGATRON.format(2, 32), "will_not_start"),
+        (MEGATRON.format(8, 5), "world_size_mismatch"),
+        ("[parallelism]\ntensor_parallel_degree = 16", "will_not_start"),
+        ("torchrun -m torchtitan.train --parallelism.tensor_parallel_degree 128", "too_few_gpus"),
+        ('{"zero_optimization": {"stage": 2}, "train_batch_size": "auto"}', "does_not_fit"),
+    ],
+)
+def test_training_faults(text, code, train):
+    assert code in found(text, train, "fault")
+
+
+def test_a_slow_layout_is_a_caution(train):
+    slow = MEGATRON.format(8, 8) + "--recompute-granularity full"
+    assert not found(slow, train, "fault")
+    assert "slower_than_best" in found(slow, train, "caution")
+    selected = json.dumps({"tp": train.record.selected.tp, "pp": train.record.selected.pp})
+    assert not found(selected, train, "caution")
+
+
+def test_offloading_is_not_held_to_the_gpu_memory(train):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    assert "does_not_fit" in found(json.dumps({"zero_optimization": zero}), train, "unknown")
+
+
+@pytest.mark.parametrize(
+    ("work", "launcher", "command"),
+    [
+        ({"serve": {"engine": "vllm"}}, "ssh", None),
+        ({"serve": {"engine": "sglang"}, "layout": {"tp": 8, "pp": 2}}, "slurm", None),
+        ({"serve": {"engine": "vllm"}, "layout": {"tp": 8, "pp": 2}}, "kubernetes", None),
+        ({"train": {}, "layout": {"pp": 4, "virtual_stages": 2}}, "slurm", "pretrain_gpt.py"),
+        ({"train": {}, "layout": {"tp": 2}}, "kubernetes", "pretrain_gpt.py"),
+        ({"train": {}, "layout": {"tp": 2}}, "torchrun", "pretrain_gpt.py"),
+        ({"train": {"framework": "deepspeed"}}, "deepspeed", "train.py"),
+        ({"train": {"framework": "torchtitan"}}, "torchrun", "-m torchtitan.train"),
+    ],
+)
+def test_written_launch_files_pass(work, launcher, command):
+    launch = {"launcher": launcher} | ({"command": command} if command else {"model_path": "/m"})
+    launch |= {"image": "example/image:1"} if launcher == "kubernetes" else {}
+    job = merged(TRAIN, {"cluster": {"nodes": 2}}) | {"model": SMALL_MODEL, "launch": launch}
+    planned = plan_outcome({key: each for key, each in job.items() if key != "train"} | work)
+    texts = [text for text in launch_files(planned).values() if layouts.recognises(text)]
+    assert texts
+    for text in texts:
+        assert not found(text, planned, "fault")
+        assert planned.record.selected.label in found(text, planned, "info")["layout"]
