@@ -78,7 +78,7 @@ class _Reader(Expander):
         self.spend(len(text))
         header, tested = True, ""
         for statement in statements(text, line):
-            self.spend(50)
+            self.spend(400 + 200 * len(statement.words))
             words = statement.words
             if words and words[0][0].startswith("#"):
                 if header:  # sbatch stops reading at the first command, and expands nothing
