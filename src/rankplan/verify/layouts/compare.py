@@ -40,7 +40,7 @@ def summary(candidate: Candidate) -> str:
 
 
 def _smaller(given: ServingCandidate, best: Outcome) -> ServingCandidate | None:
-    """The selected layout if its TP is lower. With none selected, the lowest TP that fits."""
+    """The lowest TP that fits, unless the plan itself has no use for a narrower replica."""
     fitting = [
         each
         for each in best.record.candidates
@@ -49,7 +49,7 @@ def _smaller(given: ServingCandidate, best: Outcome) -> ServingCandidate | None:
         if all(reason.code != "will_not_start" for reason in each.reasons)
     ]
     chosen = best.record.chosen
-    if given.passes and chosen not in fitting:
+    if (given.passes or chosen) and chosen not in fitting:
         return None
     return min(fitting, key=lambda each: (each.pp, each.cp, each.tp), default=None)
 

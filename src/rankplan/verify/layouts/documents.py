@@ -34,7 +34,8 @@ _NOT_THE_LAYOUT = ("cluster", "objective", "launch", "comm", "profiling", "valid
 
 
 def _names_layout(name: str) -> bool:
-    return name in _DEEPSPEED_KEYS or (key_of(name) in DEGREES and name != "replicas")
+    """EP or a replica count alone also occurs in models' and services' configs."""
+    return name in _DEEPSPEED_KEYS or (key_of(name) in DEGREES - {"ep"} and name != "replicas")
 
 
 def holds_settings(text: str) -> bool:
