@@ -58,12 +58,13 @@ def test_real_logs(shared, tmp_path, name, system, link, gb_s):
     assert "m0.log" in measured.basis
 
 
-def test_a_real_log_is_refused_for_its_wrong_values_alone(shared, tmp_path):
+def test_a_real_log_with_wrong_values_is_read_with_a_warning(shared, tmp_path):
     text = (shared / "corpus/nccl-tests/gh200-4node-srun-labelled.log").read_text()
-    with pytest.raises(InputError, match=r"m0\.log: line \d+: the test got 4832 values wrong"):
-        resolved(tmp_path, text)
-    sound = text.replace("15.06   4832", "15.06 0").replace("1 FAILED", "0 OK")
-    assert resolved(tmp_path, sound, gpus_per_node=4).inter_node.bandwidth_gb_s == 92.59 / 4
+    hardware = resolved(tmp_path, text, gpus_per_node=4)
+    assert hardware.inter_node.bandwidth_gb_s == 92.59 / 4
+    assert warned(hardware, "line 94: the test got 4832 values wrong")
+    assert warned(resolved(tmp_path, sweep(16, 300, wrong=3)), "3 values wrong")
+    assert not warned(resolved(tmp_path, sweep(16, 300)), "wrong")
 
 
 def test_several_tests_in_one_file(tmp_path):
@@ -105,7 +106,6 @@ def test_a_probes_other_findings(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (sweep(16, 300, wrong=3), "3 values wrong"),
         (sweep(16, 300, sizes=(2**30,)), "too few rows"),
         (sweep(16, 300, sizes=(8, 2**20)), "too few rows"),
         ("hello", "neither"),

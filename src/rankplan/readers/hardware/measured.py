@@ -95,6 +95,10 @@ def _steps(sweep: Sweep, per_node: int, nodes: int) -> int:
 
 def _doubts(sweep: Sweep, file: str, per_node: int, machine: Machine) -> tuple[str, ...]:
     doubts = _other_gpu(sweep.gpu, file, machine)
+    if sweep.fault:
+        doubts += (
+            f"{file}, {sweep.fault}. Its rates are used, but find why before you run a job.",
+        )
     if sweep.ranks_per_node is None:
         doubts.append(
             f"{file} does not list its ranks. Its rates imply {sweep.ranks:,}, taken as "

@@ -47,12 +47,14 @@ class Sweep(Value, frozen=True, kw_only=True):
     gpu: str | None
     largest: Row
     small_us: float | None  # the quickest small message
+    fault: str | None  # the first wrong result; the times still hold
 
 
 class _Test(Value, frozen=True):
     names: list[str]
     hosts: dict[int, tuple[int, str, str]]  # by rank: its group, host and GPU
     rows: list[Row]
+    faults: list[str]
 
 
 def read_sweeps(text: str) -> tuple[Sweep, ...]:
@@ -75,11 +77,11 @@ def read_sweeps(text: str) -> tuple[Sweep, ...]:
 
 
 def _tests(text: str) -> Iterator[_Test]:
-    test = _Test([], {}, [])
+    test = _Test([], {}, [], [])
     for number, whole in enumerate(text.split("\n"), start=1):
         line = " ".join(whole[:_LONGEST_LINE].split())
         if re.search(r"Out of bounds values ?: ?[1-9]", line):
-            raise _wrong("the test failed its own check of the results", number)
+            test.faults.append(f"line {number}: the test failed its own check of the results")
         name = re.search(r"\b([a-z_]+)_perf", line) if "_perf" in line else None
         if name and "concluded" in line:
             test.names.append(name[1])
@@ -87,20 +89,24 @@ def _tests(text: str) -> Iterator[_Test]:
         rank = re.search(_RANK, line)
         if test.rows and (name or rank or re.search(r"\bnThread \d|\bsize count\b", line)):
             yield test
-            test = _Test([], {}, [])
+            test = _Test([], {}, [], [])
         if name:
             test.names.append(name[1])
         elif rank:
             test.hosts[int(rank[1])] = int((rank[2] or "0")[:9]), rank[3], rank[4].strip()
         elif row := re.search(_ROW, line):
-            test.rows.append(_row(row, number))
+            test.rows.append(_row(row))
+            test.faults.extend(_wrong_values(row, number))
     yield test
 
 
-def _row(match: re.Match[str], line: int) -> Row:
+def _wrong_values(match: re.Match[str], line: int) -> list[str]:
     # Older releases print the largest rounding error here, as 2e-07, and not a count.
-    if wrong := [each for each in match.group(7, 11) if each != "N/A" and float(each) >= 1]:
-        raise _wrong(f"the test got {wrong[0]} values wrong at {int(match[1]):,} bytes", line)
+    wrong = [each for each in match.group(7, 11) if each != "N/A" and float(each) >= 1]
+    return [f"line {line}: the test got {n} values wrong at {int(match[1]):,} bytes" for n in wrong]
+
+
+def _row(match: re.Match[str]) -> Row:
     return Row(
         bytes=int(match[1]),
         time_us=float(match[4]),
@@ -109,11 +115,6 @@ def _row(match: re.Match[str], line: int) -> Row:
         reduces=match[2] not in (None, "none"),
         rooted=match[3] not in (None, "-1"),
     )
-
-
-def _wrong(problem: str, line: int) -> InputError:
-    remedy = "Links that corrupt data are not fit to plan on. Find the cause, and measure again."
-    return InputError(problem, place=f"line {line}", remedy=remedy)
 
 
 def _sweep(test: _Test) -> Sweep:
@@ -137,6 +138,7 @@ def _sweep(test: _Test) -> Sweep:
         gpu=next((gpu for _, _, gpu in test.hosts.values()), None),
         largest=largest,
         small_us=min((row.time_us for row in rows if row.bytes <= SMALL_BYTES), default=None),
+        fault=next(iter(test.faults), None),
     )
 
 
