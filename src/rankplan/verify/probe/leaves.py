@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from statistics import median
+from statistics import geometric_mean, median
 
 from msgspec.structs import replace
 
@@ -30,7 +30,11 @@ NO_LEAVES = InferredLeaves(
 
 
 def votes_of(hosts: Sequence[str], sweeps: Sequence[Rates]) -> Votes:
-    limit = SLOW_SHARE * usual_rate(sweeps[0])
+    usual = usual_rate(sweeps[0])
+    limit = SLOW_SHARE * usual
+    # Where crossing costs much, a pair that is only a little slow was merely disturbed.
+    if slower := [rate for rates in sweeps for rate in rates.values() if rate < limit]:
+        limit = min(limit, geometric_mean([usual, median(slower)]))
     votes: Votes = {host: {} for host in hosts}
     for rates in sweeps:
         for (a, b), rate in rates.items():

@@ -103,18 +103,26 @@ def _operations(
         trial = Trial(operation=operation, groups=groups, bytes=bench.max_bytes)
         # Without an answer to wait for, small sends would overlap.
         small = with_bytes(replace(trial, calls=SMALL_CALLS), min(SMALL_BYTES, bench.max_bytes))
-        timings.append(_timing(bench, reach, small, bench.measure(small)))
+        timings.append(_timing(bench, reach, small, _steadied(bench, small, bench.measure(small))))
         timings += _large(bench, reach, replace(trial, loop=reach == "intra_node"))
     return timings
+
+
+def _steadied(bench: Bench, trial: Trial, times_s: Sequence[float]) -> Sequence[float]:
+    """What the fits rest on is timed once more."""
+    if trial.operation not in ("send", "all_reduce"):
+        return times_s
+    return list(map(min, times_s, bench.measure(trial)))
 
 
 def _large(bench: Bench, reach: Reach, trial: Trial) -> list[Timing]:
     """At a size that takes long enough, and at a quarter of it."""
     large, times = bench.grown(trial, ENOUGH_S)
-    if trial.operation == "send":  # the fits rest on these
-        times = list(map(min, times, bench.measure(large)))
     less = with_bytes(large, large.bytes // 4)
-    return [_timing(bench, reach, less, bench.measure(less)), _timing(bench, reach, large, times)]
+    return [
+        _timing(bench, reach, less, bench.measure(less)),
+        _timing(bench, reach, large, _steadied(bench, large, times)),
+    ]
 
 
 def _oversubscription(
