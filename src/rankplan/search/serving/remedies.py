@@ -156,11 +156,8 @@ def _with_size(remedy: Remedy) -> Remedy:
 def _pipelined(change: Change, measure: ServingCandidate) -> Change:
     """`change`, with the pin that lets a pipeline pass."""
     pinned = replace(change.job, pins=replace(change.job.pins, pp=measure.pp))
-    lead = f"{change.advice}, measure" if change.advice else "Measure"
-    advice = (
-        f"{lead} the pipelined layout and cite the result in serve.load_tests, or waive that by "
-        f"pinning layout.pp to {measure.pp}"
-    )
+    lead = f"{change.advice}, and cite" if change.advice else "Cite"
+    advice = f"{lead} a test in serve.load_tests, or else pin layout.pp to {measure.pp}"
     return Change(change.kind, change.keys | {"layout.pp": measure.pp}, advice, pinned)
 
 
