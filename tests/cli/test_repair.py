@@ -5,6 +5,7 @@ from jobs import SMALL_MODEL
 from stored_plans import LEAF_OF, SERVE, TRAIN, hosts_in, ranks_in, record_in, run, write_plan
 
 import rankplan
+from rankplan.readers.stored_plan import read_plan
 
 TWO_LEAVES = "n[0,3,6,9,1,4,7,10]"
 
@@ -111,3 +112,36 @@ def test_a_spare_in_the_same_nvlink_domain_keeps_tp_whole(tmp_path):
     racks = [{int(move[end][4:]) // 18 for end in ("source", "target")} for move in done["moves"]]
     assert (status, done["after"]["split_groups"]) == (0, 0)
     assert racks in ([{0}, {1}], [{1}, {0}])
+
+
+@pytest.mark.parametrize("pins", [{}, {"recompute": "full"}])
+def test_the_smaller_dp_is_the_fastest_with_its_settings_searched_again(tmp_path, pins):
+    degrees = {"tp": 1, "cp": 1, "pp": 1}
+    train = {"framework": "megatron", "sequence_length": 512, "global_batch": 720}
+
+    def job(nodes, **layout):
+        slow = {"inter_node": {"bandwidth_gb_s": 0.05, "latency_us": 50}}
+        cluster = {"gpu": "h100-sxm", "nodes": nodes, "gpus_per_node": 2, "links": slow}
+        layout = degrees | pins | layout
+        return {"model": SMALL_MODEL, "cluster": cluster, "train": train, "layout": layout}
+
+    rankplan.plan(job(4, dp=8)).write(tmp_path / "plan")
+    _, done, _ = repair(tmp_path / "plan", "node0")
+    fresh = [rankplan.plan(job(3, dp=dp)).to_dict() for dp in range(1, 7)]
+    best = max(fresh, key=lambda plan: plan["candidates"][0]["tokens_per_s"])
+    assert best["selected"]["dp"] < 6
+    assert done["after"]["layout"] == best["selected"]
+    assert "No larger DP" in done["message"]
+
+
+def test_a_repair_does_not_pin_the_settings_for_the_next(tmp_path):
+    plan = write_plan(tmp_path, TRAIN)
+    _, _, new = repair(plan, hosts_in(plan)[0])
+    assert read_plan(new).job.pins.recompute is read_plan(plan).job.pins.recompute is None
+
+
+def test_a_renumbered_replica_has_not_moved_and_the_lost_output_is_given(tmp_path):
+    plan = write_plan(tmp_path, SERVE, "n[0-1]")
+    _, done, _ = repair(plan, hosts_in(plan)[0])
+    assert (done["status"], done["moved_ranks"], done["moves"]) == ("smaller", 0, [])
+    assert done["after"]["tokens_per_s"] == pytest.approx(done["before"]["tokens_per_s"] / 2)

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rankplan.cost.fabric import build_fabric
 from rankplan.errors import InputError
+from rankplan.place.listed import seats_of
 from rankplan.place.repair import mend_serving, mend_training
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.common import counted, divisors
@@ -15,14 +16,16 @@ from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training
-from rankplan.spec.layout import Layout
-from rankplan.spec.placement import Placement
+from rankplan.spec.layout import AXES, Layout, Pins
+from rankplan.spec.placement import Bools, Placement
 from rankplan.spec.plan import Outcome, TrainingCandidate
 from rankplan.spec.repair import Move, Repair, Standing, Status
 
 Attempt = tuple[Outcome | None, str]  # the new plan, and what the user must know about it
 
 MOST_SIZES_TRIED = 16
+# A larger batch always looks faster, so one is taken for the schedule's sake only this near.
+MOST_BATCH_CHANGE = 0.1
 
 
 def _indices(hardware: Hardware, names: Sequence[str]) -> frozenset[int]:
@@ -51,21 +54,40 @@ def _without(hardware: Hardware, lost: frozenset[int]) -> Hardware:
     )
 
 
-def _batch_unit(layout: Layout) -> int:
+def _batch_unit(settings: Layout | Pins, pp: int) -> int:
     """The sequences that a replica's share of the batch must be a multiple of."""
-    return (layout.micro_batch or 1) * (layout.pp if (layout.virtual_stages or 1) > 1 else 1)
+    return (settings.micro_batch or 1) * (pp if (settings.virtual_stages or 1) > 1 else 1)
 
 
-def _plan_at(job: Job, training: Training, layout: Layout) -> Outcome:
-    """With the nearest batch that divides, and leaner settings if the shards outgrow memory."""
-    step = layout.dp * _batch_unit(layout)
-    batch = max((2 * training.global_batch + step) // (2 * step), 1) * step
-    training = replace(training, global_batch=batch, gpus=training.gpus and layout.gpus)
-    for settings in (layout, replace(layout, micro_batch=None, recompute=None)):
-        outcome = plan_training(replace(pinned(job, settings), workload=training), training)
-        if outcome.record.selected:
-            break
-    return outcome
+def _with_degrees(job: Job, layout: Layout) -> Job:
+    """Pins the degrees. Of the other settings, only those that the user pinned stay so."""
+    pins = replace(job.pins, tp=layout.tp, cp=layout.cp, pp=layout.pp, dp=layout.dp)
+    return replace(pinned(job, layout), pins=pins)
+
+
+def _plans_at(job: Job, training: Training, layout: Layout) -> Iterator[Outcome]:
+    """With the nearest batch that divides, and the nearest that also suits the old schedule."""
+    steps = (layout.dp * _batch_unit(each, layout.pp) for each in (job.pins, layout))
+    old = training.global_batch
+    nearest, suited = (max((2 * old + step) // (2 * step), 1) * step for step in steps)
+    near_enough = abs(suited - old) <= MOST_BATCH_CHANGE * old
+    for batch in dict.fromkeys((nearest, suited if near_enough else nearest)):
+        work = replace(training, global_batch=batch, gpus=training.gpus and layout.gpus)
+        yield plan_training(replace(_with_degrees(job, layout), workload=work), work)
+
+
+def _tokens_per_s(outcome: Outcome) -> float:
+    chosen = outcome.record.chosen
+    return chosen.tokens_per_s if isinstance(chosen, TrainingCandidate) else 0.0
+
+
+def _settings_words(old: Layout, new: Layout) -> str:
+    changed = [
+        f"{key} from {str(was).lower()} to {str(getattr(new, key)).lower()}"
+        for key, was in asdict(old).items()
+        if key not in AXES and was != getattr(new, key)
+    ]
+    return f" Searched again, the settings change: {'; '.join(changed)}." if changed else ""
 
 
 def _batch_words(old: int, new: int, layout: Layout) -> str:
@@ -73,30 +95,40 @@ def _batch_words(old: int, new: int, layout: Layout) -> str:
         return f"The global batch stays {old:,}."
     keeps = max(divisors(old, layout.dp))
     return (
-        f"The global batch changes from {old:,} to {new:,}, the nearest that DP {layout.dp} can "
-        f"share out. The largest DP that divides {old:,} is {keeps}."
+        f"The global batch changes from {old:,} to {new:,}, which DP {layout.dp} can share out. "
+        f"The largest DP that divides {old:,} is {keeps}."
     )
 
 
-def _smaller_training(job: Job, training: Training, layout: Layout) -> Attempt:
+def _fastest(job: Job, training: Training, layout: Layout) -> Attempt:
+    """The DP with most tokens a second, or why none passes."""
     most = min(job.hardware.free_gpus // layout.replica_gpus, layout.dp)
+    best: Outcome | None = None
     why = ""
     for dp in range(most, max(most - MOST_SIZES_TRIED, 0), -1):
-        outcome = _plan_at(job, training, replace(layout, dp=dp))
-        if new := outcome.record.selected:
-            batch = outcome.record.assumptions.global_batch or training.global_batch
-            words = _batch_words(training.global_batch, batch, new)
-            if new != replace(layout, dp=dp):
-                words += (
-                    f" To fit in memory it uses micro-batch {new.micro_batch} and recompute "
-                    f"{new.recompute}."
-                )
-            return outcome, f"All ranks are placed afresh. {words}"
-        reasons = outcome.record.candidates[0].reasons
-        why = why or f"DP {dp} does not pass. {reasons[0].message}"
-        if any(reason.code == "does_not_fit" for reason in reasons):
-            break  # fewer replicas only hold larger shards
-    return None, why
+        tried = list(_plans_at(job, training, replace(layout, dp=dp)))
+        passed = [each for each in tried if each.record.selected]
+        best = max(filter(None, (best, *passed)), key=_tokens_per_s, default=None)
+        if passed and dp == layout.dp:
+            break  # the job keeps its size
+        if not passed:
+            reasons = tried[0].record.candidates[0].reasons
+            why = why or f"DP {dp} does not pass. {reasons[0].message}"
+            if any(reason.code == "does_not_fit" for reason in reasons):
+                break  # fewer replicas only hold larger shards
+    return best, why
+
+
+def _smaller_training(job: Job, training: Training, layout: Layout) -> Attempt:
+    outcome, why = _fastest(job, training, layout)
+    if outcome is None or (new := outcome.record.selected) is None:
+        return None, why
+    words = "All ranks are placed afresh. "
+    if new.dp < min(job.hardware.free_gpus // layout.replica_gpus, layout.dp):
+        words += "No larger DP that passes is estimated to train as many tokens a second. "
+    batch = outcome.record.assumptions.global_batch or training.global_batch
+    words += _batch_words(training.global_batch, batch, new)
+    return outcome, words + _settings_words(layout, new)
 
 
 def _training(job: Job, training: Training, old: Placement, lost: frozenset[int]) -> Attempt:
@@ -105,6 +137,8 @@ def _training(job: Job, training: Training, old: Placement, lost: frozenset[int]
         if mended := mend_training(old, lost, request_of(job, old), fabric):
             outcome = plan_training(pinned(job, old.layout), training, mended)
             if outcome.record.selected:
+                # A later repair must still tell the user's pins from the search's choices.
+                outcome = replace(outcome, job=_with_degrees(job, old.layout))
                 return outcome, "All other ranks stay where they were."
     return _smaller_training(job, training, old.layout)
 
@@ -129,9 +163,11 @@ def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -
     if mended is None:
         return None, "They are not on nodes that can hold one."
     layout, least, words = mended.layout, serving.objective.min_replicas, ""
+    if layout.dp < old.layout.dp:
+        words = " The last ones fill any gaps in the numbering."
     if least and layout.dp < least:
         serving = replace(serving, objective=replace(serving.objective, min_replicas=layout.dp))
-        words = f" The objective of {least} replicas is missed, and is lowered to {layout.dp}."
+        words += f" The objective of {least} replicas is missed, and is lowered to {layout.dp}."
     serving = replace(serving, gpus=serving.gpus and layout.gpus)
     # To pin PP would waive the measurement that a pipeline still needs.
     pins = replace(job.pins, tp=layout.tp, cp=layout.cp, dp=layout.dp)
@@ -150,7 +186,8 @@ def _standing(outcome: Outcome, placement: Placement) -> Standing:
         spare_nodes=len(outcome.job.hardware.free) - len(placement.hosts),
     )
     if not isinstance(chosen, TrainingCandidate):
-        return replace(standing, replicas=placement.layout.dp)
+        output = chosen.output_tokens_per_s if chosen else None
+        return replace(standing, replicas=placement.layout.dp, tokens_per_s=output)
     return replace(
         standing,
         step_time_s=chosen.step_time_s,
@@ -159,10 +196,19 @@ def _standing(outcome: Outcome, placement: Placement) -> Standing:
     )
 
 
-def _moves(old: Placement, new: Placement, hardware: Hardware) -> tuple[Move, ...]:
-    ranks, nodes = new.layout.gpus, hardware.cluster.nodes
+def _stayed(old: Placement, new: Placement) -> Bools:
+    """For each rank, whether its replica has the GPUs that one had before, under any number."""
+    size = new.layout.replica_gpus
+    before = {tuple(seats) for seats in seats_of(old, size)}
+    return np.repeat([tuple(seats) in before for seats in seats_of(new, size)], size)
+
+
+def _moves(old: Placement, new: Placement, job: Job) -> tuple[Move, ...]:
+    ranks, nodes = new.layout.gpus, job.hardware.cluster.nodes
     source, target = old.hosts[old.host_of_rank[:ranks]], new.hosts[new.host_of_rank]
     moved = np.flatnonzero((source != target) | (old.gpu_of_rank[:ranks] != new.gpu_of_rank))
+    if isinstance(job.workload, Serving):
+        moved = moved[~_stayed(old, new)[moved]]
     breaks = (np.diff(moved) > 1) | (np.diff(source[moved]) != 0) | (np.diff(target[moved]) != 0)
     return tuple(
         Move(
@@ -205,7 +251,7 @@ def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair,
     )
     if outcome is None or (new := outcome.placement) is None:
         return failed, None
-    moves = _moves(old, new, job.hardware)
+    moves = _moves(old, new, job)
     moved = sum(move.last_rank - move.first_rank + 1 for move in moves)
     status: Status = "repaired"
     message = f"Moved {moved:,} of {counted(new.layout.gpus, 'rank')}. {words}"
