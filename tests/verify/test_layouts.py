@@ -9,6 +9,7 @@ from rankplan import InputError
 from rankplan.api import check_file, plan_outcome
 from rankplan.launch import launch_files
 from rankplan.verify import layouts
+from rankplan.verify.check import check
 
 SERVE = {
     "model": {"parameters": 60e9, "layers": 60, "hidden_size": 8192},
@@ -170,3 +171,12 @@ def test_written_launch_files_pass(work, launcher, command):
     for text in texts:
         assert not found(text, planned, "fault")
         assert planned.record.selected.label in found(text, planned, "info")["layout"]
+
+
+def test_a_load_test_is_sent_to_approve_though_it_names_degrees(serve, shared):
+    made_up = json.dumps({"request_throughput": 3.5, "server_info": {"tp_size": 2}})
+    real = [path.read_text() for path in (shared / "corpus/load-tests").glob("*.json")]
+    assert real
+    for text in (made_up, f"{made_up}\n{made_up}\n", f"[{made_up}]", *real):
+        with pytest.raises(InputError, match="rankplan approve"):
+            check(text, "given", serve)

@@ -1,5 +1,6 @@
 """Judges somebody's file against a job. Each kind of file has an auditor, told by content."""
 
+import re
 from collections.abc import Mapping
 from typing import Protocol, get_args
 
@@ -7,6 +8,8 @@ from rankplan.errors import InputError
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
 from rankplan.verify import layouts, ranks, scripts
+
+_LOAD_TEST_KEY = r'"(?:request_throughput|aiperf_version|(?:mean|median)_(?:ttft|tpot)(?:_ms)?)" *:'
 
 
 class Auditor(Protocol):
@@ -23,8 +26,19 @@ AUDITORS: Mapping[str, Auditor] = {
 }
 
 
+def _is_load_test(text: str) -> bool:
+    """Such a result may quote its server's degrees, or the command that started it."""
+    return text.lstrip()[:1] in ("{", "[") and bool(re.search(_LOAD_TEST_KEY, text))
+
+
 def check(text: str, file: str, planned: Outcome) -> list[Finding]:
     """The gravest findings first."""
+    if _is_load_test(text):
+        raise InputError(
+            "this is a load test's result, which `check` does not judge",
+            file=file,
+            remedy="Give it to `rankplan approve PLAN --load-test FILE`.",
+        )
     auditors = [auditor for auditor in AUDITORS.values() if auditor.recognises(text)]
     if not auditors:
         raise InputError(
