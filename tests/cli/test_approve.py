@@ -218,3 +218,18 @@ def test_model_names(name, same):
     model, launch = {"config": "llama-3.1-8b", "revision": "main"}, {"model_path": "/data/model"}
     job = read_job({"model": model, "cluster": "1x dgx-h100", "serve": {}, "launch": launch})
     assert names_model((name,), job) is same
+
+
+def test_evidence_from_other_gpus_or_more_replicas_is_named_as_such(tmp_path):
+    cited = {"load_tests": [{"file": result(tmp_path), "layout": {"tp": 2, "dp": 4}}]}
+    job = JOB | {"cluster": {"nodes": 2, "gpus_per_node": 4, "gpu": "a100-80gb"}}
+    plan = written(tmp_path, job, serve=cited, layout={"tp": 2})
+    run("repair", plan, "--lost", "node0", "--out", tmp_path / "less")
+    whole, less = (
+        [each["message"] for each in json.loads(run("approve", at, "--json").stdout)["criteria"]]
+        for at in (plan, tmp_path / "less")
+    )
+    assert "nccl1.log was measured on NVIDIA H100" in whole[6]
+    assert "nccl2.log" not in whole[6]  # no replica uses the network
+    assert "The plan has only" not in whole[7]
+    assert "The plan has only 2 replicas" in less[7]

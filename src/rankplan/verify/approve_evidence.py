@@ -94,7 +94,12 @@ def assumptions_stated(plan: Outcome) -> Criterion:
         faults.append(f"assumptions.links is not as in the plan's job. {PLAN_AGAIN}")
     speeds = ", ".join(f"{name} {links[name].bandwidth_gb_s:.4g} GB/s" for name in used)
     rest = f"Measured: {speeds}." if used else "No GPU of this layout sends to another."
-    return judged("assumptions_measured", faults, f"All assumptions are stated. {rest}")
+    # A measured link's basis starts with its file, as do the warnings about that file.
+    files = tuple(links[name].basis.partition(": ")[0] for name in used)
+    starts = tuple(file + mark for file in files for mark in " :,")
+    doubts = [each for each in plan.job.warnings if each.startswith(starts)]
+    words = " ".join(["All assumptions are stated.", rest, *doubts])
+    return judged("assumptions_measured", faults, words)
 
 
 def step_timed(plan: Outcome) -> Criterion:
@@ -133,7 +138,7 @@ def _mismatches(test: LoadTest, plan: Outcome, serving: Serving, layout: Layout)
     return faults
 
 
-def _caveats(test: LoadTest, serving: Serving) -> Iterator[str]:
+def _caveats(test: LoadTest, serving: Serving, replicas: int) -> Iterator[str]:
     unknown = {
         "the model": not test.models,
         "the layout": not test.layout_recorded,
@@ -141,6 +146,8 @@ def _caveats(test: LoadTest, serving: Serving) -> Iterator[str]:
         "failed requests": test.failed is None,
         "the hardware": True,
     }
+    if test.replicas and test.replicas > replicas:
+        yield f"The plan has only {counted(replicas, 'replica')}, so it may serve less than that."
     yield f"Unconfirmed by the file: {', '.join(filter(unknown.get, unknown))}."
     if test.engine not in (None, serving.engine):
         yield f"It ran on {test.engine}, and the plan is for {serving.engine}."
@@ -180,6 +187,7 @@ def load_tested(
         against.append("Test again, or plan for a load and objectives that the layout meets.")
     else:
         test = verdict.test
-        words = [f"Measured: {'; '.join(measured_figures(test))}.", *_caveats(test, serving)]
+        words = [f"Measured: {'; '.join(measured_figures(test))}."]
+        words += _caveats(test, serving, layout.dp)
         return judged(_MEASURED, [], " ".join(words)), test
     return judged(_MEASURED, [f"The load test {test.name} is refused.", *against], ""), None
