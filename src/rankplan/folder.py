@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -21,6 +22,8 @@ MANIFEST = ".rankplan-files.json"
 KEPT_SUFFIX = ".kept"
 # Scripts read these by name, so an old one must go even where the manifest was lost.
 _RESERVED = ("ranks.csv", "hosts.txt")
+_SIGNATURE = rb"(?m)^#.* as (?:placed|planned) by rankplan"
+_HEADER_BYTES = 2**16
 
 
 def write_folder(folder: Path, files: Mapping[str, str]) -> list[Path]:
@@ -74,10 +77,14 @@ def _replace_all(folder: Path, contents: dict[str, bytes]) -> list[Path]:
     contents = {**contents, MANIFEST: json.dumps(digests, indent=2).encode() + b"\n"}
     _refuse_obstacles(folder, contents)
     earlier = _read_manifest(folder)
+    # In a folder that never held a plan, such scripts are the user's own copies.
+    lost = not earlier and any(os.path.lexists(folder / name) for name in contents)
     stale = [
         name
-        for name in dict.fromkeys([*earlier, *_RESERVED])
-        if name not in contents and (folder / name).is_file()
+        for name in dict.fromkeys(
+            [*(_signed_launch_files(folder) if lost else earlier), *_RESERVED]
+        )
+        if name not in contents and os.path.isfile(folder / name)  # noqa: PTH113 - never raises
     ]
     kept = []
     with ExitStack() as unmake:
@@ -128,6 +135,18 @@ def _read_manifest(folder: Path) -> dict[str, str]:
     if not isinstance(listed, dict):
         return {}
     return {name: digest for name, digest in listed.items() if _stays_inside(name)}
+
+
+def _signed_launch_files(folder: Path) -> list[str]:
+    """Where the manifest was lost, an earlier plan's scripts are known by their heading."""
+    found = []
+    for path in sorted((folder / "launch").rglob("*")):
+        with suppress(OSError):
+            if path.is_file() and path.suffix != KEPT_SUFFIX:
+                with path.open("rb") as file:
+                    if re.search(_SIGNATURE, file.read(_HEADER_BYTES)):
+                        found.append(path.relative_to(folder).as_posix())
+    return found
 
 
 def _make_folder(path: Path, undo: ExitStack) -> None:

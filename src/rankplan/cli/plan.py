@@ -31,7 +31,7 @@ _EXAMPLE = 'rankplan plan --model llama-3.1-70b --cluster "2x dgx-h100" --serve'
     metavar="KEY=VALUE,...",
     multiple=True,
     help="Pin part of the layout: tp, cp, pp, dp and, for training, virtual_stages, "
-    "micro_batch, zero, recompute, sequence_parallel.",
+    "micro_batch, zero, recompute, sequence_parallel, hybrid_sharding.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the plan's JSON and nothing else.")
 @click.option("--model", metavar="M", help="A config.json or its folder, built-in name or hub id.")
@@ -60,7 +60,8 @@ def plan(job: str | None, out: str, as_json: bool, **flags: Any) -> None:
         click.get_current_context().call_on_close(gc.enable)
     from rankplan import api, report
 
-    outcome = api.plan_outcome({} if job is None else job, overrides)
+    source = "/dev/stdin" if job == "-" else job
+    outcome = api.plan_outcome({} if source is None else source, overrides)
     paths = announce_kept(api.write_outcome(outcome, Path(out)))
     if as_json:
         output.show_json(report.plan_json(outcome.record))

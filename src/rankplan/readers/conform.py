@@ -17,6 +17,7 @@ from msgspec import inspect as types
 
 from rankplan.errors import InputError
 from rankplan.readers.located import KeyPath
+from rankplan.readers.models.section import MAX_PARAMETERS, MIN_PARAMETERS
 from rankplan.readers.wording import describe_type, show
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -175,7 +176,9 @@ def _is_kind(value: object, wanted: types.Type) -> bool:
 
 
 def _takes_as_text(value: float, choices: Sequence[types.Type], path: KeyPath) -> bool:
-    """An account or a version may look like a number; a model or a cluster may not."""
+    """An account, a version or a model's size may look like a number; a cluster may not."""
+    if tuple(map(fold, path)) == ("model",):
+        return MIN_PARAMETERS <= value <= MAX_PARAMETERS
     kinds = {type(choice) for choice in choices}
     if types.StrType not in kinds or types.StructType in kinds:
         return False

@@ -68,6 +68,8 @@ def _open(source: object) -> tuple[str | None, Path, Document]:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{show(source)} is not a job", remedy="Give a path or a mapping.")
     file = os.fsdecode(source)
+    if not file:
+        raise InputError("the job's file name is empty", remedy="Check for an unset variable.")
     path = Path(file)
     document = load_document(read_text(path, MAX_JOB_BYTES), file)
     if document.value is None:
@@ -77,6 +79,9 @@ def _open(source: object) -> tuple[str | None, Path, Document]:
     if "model_type" in document.value:
         remedy = f"Give it as the model. {_OUTLINE}"
         raise InputError("is a model's config.json, not a job", file=file, remedy=remedy)
+    if "format_version" in document.value:
+        remedy = f"Give the job file; a saved cluster goes under its key cluster. {_OUTLINE}"
+        raise InputError("is rankplan's own output, not a job", file=file, remedy=remedy)
     # A pipe, or standard input, has no folder of its own.
     in_folder = path.is_file() and not file.startswith(("/dev/stdin", "/dev/fd/"))
     return file, path.parent if in_folder else Path(), document

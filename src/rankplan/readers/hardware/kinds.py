@@ -45,10 +45,16 @@ def keep_alike(
         return free, ()
     names = some_names([cluster.nodes[at].name for at in dropped])
     if len(dropped) == len(free):
+        most = max(
+            len(cluster.node_types[index or 0].gpus)
+            for index in {cluster.nodes[at].type for at in dropped}
+        )
         raise InputError(
-            f"no free node has {counted(count, 'GPU')} ({names})",
+            f"no free node has {counted(count, 'GPU')}: the cluster's files show "
+            f"{f'at most {most}' if most else 'none'} on {names}",
             place="cluster.available",
-            remedy="Choose nodes that have GPUs.",
+            remedy="Choose nodes that have GPUs. If the files are wrong, save them with "
+            "`rankplan discover --out` and correct the nodes' type.",
         )
     why = " or ".join(sorted({faults[cluster.nodes[at].type] for at in dropped}))
     warning = (

@@ -1,5 +1,6 @@
 """Which nodes exist, and which of them are free."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -95,7 +96,16 @@ def _with_strangers(cluster: Cluster, names: list[str] | None) -> tuple[Cluster,
         f"cluster.available names {counted(len(strangers), 'node')} that the fabric lacks "
         f"({some_names(strangers)}): position unknown, so counted as far from all others."
     )
+    spelt = {_loosely(node.name): node.name for node in cluster.nodes}
+    if twin := next((name for name in strangers if _loosely(name) in spelt), None):
+        warning += f" Did you mean {spelt[_loosely(twin)]} for {twin}?"
     return replace(cluster, nodes=nodes), (warning,)
+
+
+def _loosely(name: str) -> str:
+    """A host name without what people spell differently: case, zero padding and the domain."""
+    short = name if name[0].isdigit() else name.partition(".")[0]
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", short.lower())
 
 
 def _inline(sources: Sources, count: int | None, names: list[str] | None) -> tuple[Cluster, Notes]:

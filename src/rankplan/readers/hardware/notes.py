@@ -10,6 +10,7 @@ from rankplan.spec.value import Default
 Notes = tuple[Default | str, ...]
 
 _NAMES_SHOWN = 12
+_LIST_WIDTH = 120
 
 
 def counted(count: int, one: str, many: str = "") -> str:
@@ -18,8 +19,11 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 def some_names(names: Sequence[str]) -> str:
     """A hostlist that is short enough for a message."""
-    rest = len(names) - _NAMES_SHOWN
-    return compress(list(names[:_NAMES_SHOWN])) + (f" and {rest:,} more" if rest > 0 else "")
+    shown = list(names[:_NAMES_SHOWN])
+    while len(shown) > 1 and len(compress(shown)) > _LIST_WIDTH:  # cloud names do not compress
+        shown.pop()
+    rest = len(names) - len(shown)
+    return compress(shown) + (f" and {rest:,} more" if rest else "")
 
 
 def suggestion(text: str, known: Collection[str]) -> str:

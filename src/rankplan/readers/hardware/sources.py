@@ -1,5 +1,6 @@
 """The preset and the files that a `cluster` section names. The only part that touches files."""
 
+import os.path
 import re
 from pathlib import Path
 
@@ -95,6 +96,10 @@ def _unknown_system(name: str, place: str) -> InputError:
 
 def _file(folder: Path, name: str, place: str) -> tuple[str | None, Path]:
     hosts, path = split_hosts(name, folder)
+    if os.path.isdir(path):  # noqa: PTH112 - never raises
+        raise InputError(
+            f"{path} is a folder, not a file", place=place, remedy="Name a file inside it."
+        )
     if not _exists(path):
         raise InputError(
             f"there is no file {path}",

@@ -34,6 +34,8 @@ _MODELOPT: tuple[tuple[str, Precision, int | None], ...] = (
 
 def read_quantization(config: Fields, shape: Shape) -> Quantization | None:
     fields = config.child("quantization_config") or config.child("compression_config")
+    if fields is None and isinstance(config.values.get("quantization"), dict):  # MLX's key
+        fields = config.child("quantization")
     if fields is None or not fields.values:
         return None
     fields = fields.child("quantization") or fields  # ModelOpt nests it

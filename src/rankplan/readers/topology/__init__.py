@@ -41,9 +41,11 @@ def read_cluster(
 ) -> Cluster:
     """The one cluster that these files describe together."""
     files = [_load(*(each if isinstance(each, tuple) else (None, each))) for each in paths]
+    unused = _unused_options(options or Options(), files)
     options = _with_what_files_say(options or Options(), files)
     parts = [Part(file.name, file.format, _parse(file, options)) for file in files]
-    return merge(_without_answered_warnings(parts))
+    cluster = merge(_without_answered_warnings(parts))
+    return msgspec.structs.replace(cluster, warnings=cluster.warnings + unused)
 
 
 def parse_cluster(text: str, source: Source) -> Cluster:
@@ -75,6 +77,20 @@ def _limit_bytes(path: Path) -> int:
 def _load(hosts: str | None, path: Path) -> _File:
     text = unwrap_paste(read_text(path, _limit_bytes(path)))
     return _File(str(path), formats.format_of(text, str(path)), text, hosts)
+
+
+def _unused_options(options: Options, files: Sequence[_File]) -> tuple[str, ...]:
+    """Each option belongs to one format, and must not seem to have worked on another."""
+    uses = (
+        (options.labels, "The labels", _KUBERNETES),
+        (options.exclude, "The patterns to exclude", "ibnetdiscover"),
+        (options.host_names, "The host names", _AWS),
+    )
+    return tuple(
+        f"{what} had no effect: they apply to the output of {name}, which is not among the files."
+        for given, what, name in uses
+        if given and all(file.format != name for file in files)
+    )
 
 
 def _with_what_files_say(options: Options, files: Sequence[_File]) -> Options:

@@ -50,8 +50,12 @@ def format_of(text: str, file: str) -> str:
     for name in FORMATS:
         if reader(name).recognises(text):
             return name
+    # The first line is often the cause: a tool's complaint, saved in place of its output.
+    first = text.lstrip()[:80].partition("\n")[0].strip()
     raise InputError(
-        "this is in no known topology format" if text.strip() else "there is nothing in it",
+        f"this is in no known topology format: it starts {first!r}"
+        if first
+        else "there is nothing in it",
         file=file,
         remedy=f"Give one of these, whole: {'; '.join(FORMATS)}.",
     )

@@ -117,6 +117,7 @@ def _cluster(dump: Dump, given: tuple[str, ...], text: str) -> Cluster:
         warnings.append(_unplaced(unplaced, keys))
     if failed := [node.name for node in nodes if has_failed_gpus(node)]:
         warnings.append(f"Fewer GPUs are allocatable than are installed on {some(failed)}.")
+    warnings += _uncounted([node for node, kind in zip(nodes, gpus, strict=True) if kind is None])
     if dump.strays:
         warnings.append(f"Left out, as their kind is not Node: {some(dump.strays)}.")
     if dump.has_more_pages:
@@ -173,6 +174,18 @@ def _gpus(nodes: Sequence[KubeNode], text: str) -> list[Gpus | None]:
         return Gpus(0, None) if surely_has_none(node, others_have=others_have) else None
 
     return list(map(settled, nodes, stated))
+
+
+def _uncounted(nodes: Sequence[KubeNode]) -> list[str]:
+    """A product without a count makes no node type, so it is reported instead."""
+    products = {node.name: product for node in nodes if (product := gpus_of(node).product)}
+    if not products:
+        return []
+    return [
+        f"The labels name the GPU ({some(sorted(set(products.values())))}) on "
+        f"{some(list(products))}, but nothing gives its count: is the device plugin running? "
+        "A job can set cluster.gpu and cluster.gpus_per_node."
+    ]
 
 
 def _node_type(gpus: Gpus) -> NodeType:
