@@ -51,7 +51,7 @@ def test_appended_runs_are_numbered_and_a_dead_one_is_skipped(tmp_path):
     [
         ("", "is empty"),
         ("[]", "not a load test"),
-        ("[" * 5000, "nested"),
+        ("[" * 5000 + "]" * 5000, "nested"),
         (json.dumps(RUN) + '\n{"completed": ', "line 2"),
         (json.dumps(RUN | {"mean_tpot_ms": float("nan")}), "mean_tpot_ms"),
         (json.dumps(RUN | {"completed": "ten"}), "completed"),
@@ -63,3 +63,11 @@ def test_bad_files_are_named(tmp_path, text, words):
     (path := tmp_path / "x.json").write_text(text)
     with pytest.raises(InputError, match=rf"x\.json.*{words}"):
         read_load_tests(path)
+
+
+def test_degrees_noted_as_metadata_are_read(tmp_path):
+    (path := tmp_path / "x.json").write_text(
+        json.dumps(RUN | {"tensor_parallel_size": "8", "pp": 2})
+    )
+    (test,) = read_load_tests(path)
+    assert (test.tp, test.pp) == (8, 2)

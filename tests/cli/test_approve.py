@@ -115,6 +115,7 @@ def test_approval_is_recorded_beside_the_rest_and_does_not_outlive_the_plan(tmp_
         ({"total_input_tokens": 25_600}, "128 tokens"),
         ({"total_output_tokens": 2000}, "10 tokens"),
         ({"server_info": {"tp_size": 4}}, "TP 4"),
+        ({"tensor_parallel_size": "8"}, "TP 8"),
         ({"server_info": {"tp_size": 2, "dp_size": 8}}, "DP 8"),
         ({"mean_tpot_ms": 41.5}, "41.5 ms"),
         ({"mean_tpot_ms": None}, "no TPOT"),

@@ -53,6 +53,12 @@ def _laid_out(
         )
     stated = given or pins
     tp, cp, pp = stated.tp or 1, stated.cp or 1, stated.pp or 1
+    if (test.tp or tp, test.pp or pp) != (tp, pp):
+        raise InputError(
+            f"the degrees noted in {test.name} are not TP {tp} and PP {pp}",
+            place=place,
+            remedy="Correct the layout, or cite the right file.",
+        )
     replicas = stated.dp or pins.dp
     if replicas is None and serving.requests_per_s:
         raise InputError(

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rankplan.errors import InputError
 from rankplan.readers.documents import load_json
-from rankplan.readers.json_text import syntax_error
 from rankplan.readers.text import read_text, unwrap_paste
 from rankplan.readers.wording import show
 from rankplan.spec.load_test import Latency, LoadTest
@@ -51,8 +50,6 @@ def _runs(text: str) -> Iterator[object]:
     while start < len(text):
         try:
             end = decoder.raw_decode(text, start)[1]
-        except json.JSONDecodeError as error:
-            raise syntax_error(error) from None
         except (ValueError, RecursionError):
             end = len(text)  # load_json names the fault
         lines_before = "\n" * text.count("\n", 0, start)
@@ -131,6 +128,12 @@ def _bench_failures(run: object, completed: int) -> int | None:
     return max((each for each in counts if each is not None), default=None)
 
 
+def _noted_degree(run: object, short: str, long: str) -> int | None:
+    """A degree that the user recorded with `--metadata`, which saves values as text."""
+    values = (str(_at(run, key)) for key in (f"{long}_parallel_size", f"{short}_size", short))
+    return next((int(each) for each in values if re.fullmatch("[1-9][0-9]{0,5}", each)), None)
+
+
 def _bench_serve(run: object, name: str) -> LoadTest | None:
     """ITL is never read: these tools time streamed chunks, which may hold several tokens."""
     if not (completed := _count(run, "completed")):
@@ -148,9 +151,12 @@ def _bench_serve(run: object, name: str) -> LoadTest | None:
         tool="sglang" if sglang else "vllm",
         models=_names(*models),
         engine="sglang" if tp else None,
-        tp=tp and max(tp // cp, 1),  # SGLang's TP size counts the CP ranks too
+        # SGLang's TP size counts the CP ranks too.
+        tp=max(tp // cp, 1) if tp else _noted_degree(run, "tp", "tensor"),
         cp=tp and cp,
-        pp=tp and (_count(run, "server_info.pp_size") or 1),
+        pp=(_count(run, "server_info.pp_size") or 1)
+        if tp
+        else _noted_degree(run, "pp", "pipeline"),
         replicas=tp and replicas,
         layout_recorded=bool(tp),
         completed=completed,

@@ -122,9 +122,10 @@ def step_timed(plan: Outcome) -> Criterion:
 
 def _covering(test: LoadTest, layout: Layout) -> LoadTest:
     """A file with no layout is taken as of the whole deployment, which promises least."""
-    if test.tp is not None:
+    if test.cp is not None:  # recorded in full, or given in the job
         return test
-    return replace(test, tp=layout.tp, cp=layout.cp, pp=layout.pp, replicas=layout.dp)
+    tp, pp = test.tp or layout.tp, test.pp or layout.pp
+    return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=layout.dp)
 
 
 def _mismatches(test: LoadTest, plan: Outcome, serving: Serving, layout: Layout) -> list[str]:
