@@ -16,6 +16,7 @@ from rankplan.readers.topology.source import Options
 
 TREE = "SwitchName=a Nodes=gpu[001-004]\n"
 JOB = {"model": "7B", "cluster": "dgx-h100", "serve": {}}
+MANY = {"a[1-900000]": 1, "b[1-900000]": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,7 @@ def test_a_dash_reads_the_job_from_standard_input():
     [
         ("", "file name is empty"),
         ("saved.json", "own output, not a job"),
+        (JOB | {"cluster": {"gpu": "h100", "free_gpus": MANY}}, "too many nodes"),
         (JOB | {"cluster": {"fabric": "."}}, "is a folder"),
         (JOB | {"cluster": {"node": "node.txt"}}, "starts 'bash: nvidia-smi: command not found'"),
         (JOB | {"cluster": {"fabric": "nodes.json", "gpu": "h100"}}, "show none on .* 17 more"),

@@ -34,7 +34,8 @@ def choose_gpu(
         raise InputError(
             "nothing says which GPU the nodes have",
             place="cluster.gpu",
-            remedy="Set cluster.gpu to a name such as h100-sxm, or to {memory_gib: 80}.",
+            remedy="In the job, set cluster.gpu to a name such as h100-sxm, or to "
+            "{memory_gib: 80}. A cluster file then goes under cluster.base.",
         )
     entry = find_gpu(name)
     if entry is None:

@@ -1,9 +1,9 @@
 """`cluster.free_gpus`: the nodes that have only some of their GPUs free."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rankplan.errors import InputError
-from rankplan.hostlist import expand, format_cpu_list, parse_cpu_list
+from rankplan.hostlist import count, expand, format_cpu_list, parse_cpu_list
 from rankplan.readers.hardware.notes import some_names
 from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, MAX_NODES, ClusterSection
 from rankplan.readers.wording import show
@@ -17,6 +17,7 @@ Gpus = tuple[int, ...]
 
 def listed_gpus(section: ClusterSection) -> dict[str, Gpus]:
     """The free GPUs of each node that the key names."""
+    _check_count(section.free_gpus or ())
     found: dict[str, Gpus] = {}
     for hosts, given in (section.free_gpus or {}).items():
         place = f"{_PLACE}.{hosts}"
@@ -29,10 +30,23 @@ def listed_gpus(section: ClusterSection) -> dict[str, Gpus]:
             problem = f"{some_names(repeated)}: listed twice"
             raise InputError(problem, place=place, remedy="Give each node's GPUs in one entry.")
         found |= dict.fromkeys(names, gpus)
-        if not names or len(found) > MAX_NODES:
-            remedy = f"Name from 1 to {MAX_NODES:,} nodes in all."
-            raise InputError("too few or too many nodes are named", place=place, remedy=remedy)
     return found
+
+
+def _check_count(hostlists: Iterable[str]) -> None:
+    """Counting refuses too many names before any is built."""
+    total = 0
+    for hosts in hostlists:
+        place = f"{_PLACE}.{hosts}"
+        try:
+            named = count(hosts)
+        except InputError as error:
+            raise InputError(error.problem, place=place, remedy=error.remedy) from None
+        total += named
+        if not named or total > MAX_NODES:
+            problem = "too many nodes are named" if named else "no node is named"
+            remedy = f"Name from 1 to {MAX_NODES:,} nodes in all."
+            raise InputError(problem, place=place, remedy=remedy)
 
 
 def _indices(given: str | Gpus, place: str) -> Gpus:
