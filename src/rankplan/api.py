@@ -194,6 +194,9 @@ def discover_cluster(
 
 def discover(*paths: str | os.PathLike[str]) -> Cluster:
     """The cluster that these topology files describe; with none, what this machine's tools show."""
+    if odd := [each for each in paths if not isinstance(each, str | os.PathLike)]:
+        problem = f"a {type(odd[0]).__name__} is not a path"
+        raise InputError(problem, remedy="Give each file as an argument of its own.")
     return discover_cluster(paths)
 
 

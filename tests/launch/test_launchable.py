@@ -13,7 +13,11 @@ ONE = {"tp": 1, "dp": 1}
         (training(ONE, framework="nanotron"), "train.framework", "nanotron is predicted"),
         (serving(ONE, {"launcher": "torchrun"}), "launch.launcher", "serving with torchrun"),
         (training(ONE, {"launcher": "ssh", "command": "mpirun a"}), "launch.command", "one rank"),
-        (training(ONE, framework="fsdp") | {"launch": {"launcher": "slurm"}}, "launch.command", "no program"),
+        (
+            training(ONE, framework="fsdp") | {"launch": {"launcher": "slurm"}},
+            "launch.command",
+            "no program",
+        ),
         (training(ONE, {"command": "torchrun a.py"}), "launch.command", "one rank"),
         (training(ONE, {"command": "--lr 1"}), "launch.command", "one rank"),
         (training(ONE, {"command": "a.py --micro-batch-size 2"}), "launch.command", "micro_batch"),

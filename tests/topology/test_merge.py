@@ -143,3 +143,8 @@ def test_unlabelled_nodes_are_far_from_each_other_and_the_plan_says_so(tmp_path)
     }
     assert hidden["candidates"][0]["step_time_s"] > known["candidates"][0]["step_time_s"]
     assert "2 nodes in this plan is unknown" in hidden["placement"]["notes"][-1]
+
+
+def test_discover_refuses_what_is_not_a_path():
+    with pytest.raises(rankplan.InputError, match="a list is not a path"):
+        rankplan.discover([FILES / "tree.conf"])

@@ -5,6 +5,7 @@ in units of what one rank puts on the wire.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankplan.cost.collectives import Rate
 from rankplan.cost.fabric import Fabric
@@ -36,15 +37,16 @@ def _crossing(
     flows: Flows, unit: Ints, count: int, on_network: Bools, anyway: Bools | None = None
 ) -> Loads:
     """The load on the way out of and into each of `count` units, such as switches."""
-    cell = unit + count * np.arange(len(unit))[:, None]
+    cell = (unit + count * np.arange(len(unit))[:, None]).astype(np.int32)
     source, target = cell.take(flows.source, axis=1), cell.take(flows.target, axis=1)
     apart = source != target if anyway is None else (source != target) | anyway
-    share = (flows.share * (apart & on_network)).ravel()
+    crossing = np.flatnonzero(apart if on_network.all() else apart & on_network)
+    share = flows.share[crossing % max(len(flows.share), 1)]
 
-    def summed(ends: Ints) -> Floats:
-        return np.asarray(np.bincount(ends.ravel(), share, len(unit) * count), float).reshape(
-            -1, count
-        )
+    def summed(ends: NDArray[np.int32]) -> Floats:
+        return np.asarray(
+            np.bincount(ends.take(crossing), share, len(unit) * count), float
+        ).reshape(-1, count)
 
     leaving = summed(source)
     # Every pattern but a chain takes in as much as it sends out, unless NVLink carries part.

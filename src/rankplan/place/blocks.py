@@ -29,16 +29,19 @@ def join(blocks: Ints, count: int, levels: Sequence[Ints]) -> tuple[Ints, Ints]:
     """The blocks of `count` that fit in one unit of some level, and the blocks left over."""
     if count == 1:
         return blocks, blocks[:0]
-    joined = []
+    low, high = blocks.min(axis=1), blocks.max(axis=1)
+    left, groups = np.arange(len(blocks)), []
     for ids in levels:
-        unit = ids[blocks.min(axis=1)]
-        inside = np.flatnonzero(unit == ids[blocks.max(axis=1)])
+        unit = ids[low[left]]
+        inside = np.flatnonzero(unit == ids[high[left]])
         index, total = runs(unit[inside])
         taken = inside[index < total - total % count]
-        joined.append(blocks[taken].reshape(-1, count * blocks.shape[1]))
-        blocks = np.delete(blocks, taken, axis=0)
-    whole = np.concatenate(joined)
-    return whole[np.argsort(whole.min(axis=1))], blocks
+        groups.append(left[taken].reshape(-1, count))
+        left = np.delete(left, taken)
+    # Blocks come in the order of their lowest positions, and so do the joined ones.
+    whole = np.concatenate(groups)
+    whole = whole[np.argsort(whole[:, 0])]
+    return blocks[whole].reshape(-1, count * blocks.shape[1]), blocks[left]
 
 
 def anywhere(pool: Pool) -> tuple[Ints, ...]:

@@ -51,24 +51,26 @@ def _axis_violations(axis: Axis, placement: Placement, fabric: Fabric) -> list[V
         return []
     others = [other for other in AXES if other != axis]
     where = np.stack([placement.coordinate(other)[ranks[beyond, 0]] for other in others], axis=1)
-    described: dict[tuple[int, ...], tuple[tuple[str, ...], str]] = {}
-    found = []
-    for members, on, at in zip(*(a.tolist() for a in (ranks[beyond], nodes[beyond], where))):  # noqa: B905
-        if (key := tuple(on)) not in described:
-            names = dict.fromkeys(fabric.hardware.cluster.nodes[node].name for node in on)
-            described[key] = tuple(names), _reach(axis, on, fabric)
-        hosts, reach = described[key]
-        found.append(
-            Violation(
-                axis=axis,
-                boundary="nvlink_domain" if axis == "tp" else "leaf",
-                group=dict(zip(others, at, strict=True)),
-                ranks=tuple(members),
-                nodes=hosts,
-                message=f"The {axis.upper()} group of rank {members[0]} {reach}.",
-            )
+    ranks, nodes = ranks[beyond], nodes[beyond]
+    # Neighbouring groups are mostly on the same nodes, and share their names.
+    fresh = np.r_[True, (nodes[1:] != nodes[:-1]).any(axis=1)]
+    names = [node.name for node in fabric.hardware.cluster.nodes]
+    described = [
+        (tuple(dict.fromkeys(map(names.__getitem__, on))), _reach(axis, on, fabric))
+        for on in nodes[fresh].tolist()
+    ]
+    rows = zip(ranks.tolist(), (np.cumsum(fresh) - 1).tolist(), where.tolist(), strict=True)
+    return [
+        Violation(
+            axis=axis,
+            boundary="nvlink_domain" if axis == "tp" else "leaf",
+            group=dict(zip(others, at, strict=True)),
+            ranks=tuple(members),
+            nodes=described[kind][0],
+            message=f"The {axis.upper()} group of rank {members[0]} {described[kind][1]}.",
         )
-    return found
+        for members, kind, at in rows
+    ]
 
 
 def violations(placement: Placement, fabric: Fabric) -> tuple[Violation, ...]:

@@ -1,6 +1,7 @@
 """Switches, nodes, groups and failure domains as a tree that folds to fit a number of lines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -14,11 +15,15 @@ Row = tuple[str, str, str]  # where, which GPUs, which groups
 _MOST_SIBLINGS = 8  # more switches than this teach less than the inside of the first two
 
 
-def diagram(outcome: Outcome, placement: Placement, most_lines: int, width: int) -> list[str]:
-    """Names are cut so that the lines come to about `width`."""
-    tree = _Tree(outcome, placement, name_width=width // 3)
-    rows = tree.rows(list(range(len(placement.hosts))), 0, most_lines)
-    return ["  ".join(row).rstrip() for row in aligned(rows)]
+def diagrams(outcome: Outcome, placement: Placement, width: int) -> Callable[[int], list[str]]:
+    """From a number of lines to the diagram. Names are cut so that lines come to about `width`."""
+    tree, hosts = (
+        _Tree(outcome, placement, name_width=width // 3),
+        list(range(len(placement.hosts))),
+    )
+    return cache(
+        lambda most: ["  ".join(row).rstrip() for row in aligned(tree.rows(hosts, 0, most))]
+    )
 
 
 def failure_domains(outcome: Outcome, placement: Placement) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison, frontier, legend, search_extent
-from rankplan.report.diagram import diagram, failure_domains
+from rankplan.report.diagram import diagrams, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import count, figure
@@ -153,7 +153,7 @@ def _parts(breakdown: dict[str, float]) -> list[list[str]]:
 
 
 def placement_diagram(outcome: Outcome, placement: Placement) -> str:
-    return preformatted(diagram(outcome, placement, _DIAGRAM_LINES, width=100))
+    return preformatted(diagrams(outcome, placement, width=100)(_DIAGRAM_LINES))
 
 
 def _placement(outcome: Outcome) -> Blocks:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison
-from rankplan.report.diagram import diagram
+from rankplan.report.diagram import diagrams
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import aligned, clip, figure, printable
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
@@ -55,7 +55,7 @@ Lines = Iterator[Line]
 def summary(outcome: Outcome, width: int = 80) -> list[Line]:
     """Lines of at most `width` characters, with no control character in them."""
     record = outcome.record
-    placed = cache(lambda most_lines: list(_placement(outcome, most_lines, width)))
+    draw = diagrams(outcome, outcome.placement, width - 12) if outcome.placement else None
     cautions = cache(lambda examples: list(_cautions(outcome, examples, width)))
     for detail in _DETAILS:
         sections: tuple[Iterable[Line], ...] = (
@@ -63,7 +63,10 @@ def summary(outcome: Outcome, width: int = 80) -> list[Line]:
             cautions(detail.examples),
             _candidates(record, detail.candidates, width),
             _questions(record, detail, width),
-            [*placed(detail.diagram_lines), *_worth(record, detail, width)],
+            [
+                *_placement(draw(detail.diagram_lines) if draw else [], width),
+                *_worth(record, detail, width),
+            ],
             _assumptions(record, width),
         )
         lines: list[Line] = []
@@ -164,11 +167,10 @@ def _questions(record: PlanRecord, detail: _Detail, width: int) -> Lines:
         yield from _prose(" ".join(answers), width, "Questions")
 
 
-def _placement(outcome: Outcome, most_lines: int, width: int) -> Lines:
-    if placement := outcome.placement:
+def _placement(drawn: list[str], width: int) -> Lines:
+    if drawn:
         yield Line("Placement", "heading")
-        for line in diagram(outcome, placement, most_lines, width - 12):
-            yield Line(clip(line, width))
+    yield from (Line(clip(line, width)) for line in drawn)
 
 
 def _worth(record: PlanRecord, detail: _Detail, width: int) -> Lines:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from rankplan.report.words import count, hostlist, listed, ranges
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
@@ -25,12 +27,15 @@ def violation_counts(record: PlanRecord) -> list[str]:
 def violation_rows(outcome: Outcome, most: int, width: int) -> tuple[list[list[str]], int]:
     """A row for each set of nodes (groups, nodes, leaves), and how many groups are left out."""
     folded: dict[tuple[str, tuple[str, ...]], list[Violation]] = {}
-    for each in outcome.record.placement.violations:
-        folded.setdefault((each.axis, each.nodes), []).append(each)
+    for key, run in groupby(outcome.record.placement.violations, attrgetter("axis", "nodes")):
+        folded.setdefault(key, []).extend(run)
     bundles = list(folded.values())
     if not bundles:
         return [], 0
-    leaf_of = {node.name: node.switches[:1] for node in outcome.job.hardware.cluster.nodes}
+    shown = {node for bundle in bundles[:most] for node in bundle[0].nodes}
+    leaf_of = {
+        n.name: n.switches[:1] for n in outcome.job.hardware.cluster.nodes if n.name in shown
+    }
     rows = []
     for bundle in bundles[:most]:
         nodes = bundle[0].nodes

@@ -47,7 +47,7 @@ def reader(name: str) -> Format:
 
 
 def format_of(text: str, file: str) -> str:
-    for name in FORMATS:
+    for name in FORMATS if text.strip() else ():
         if reader(name).recognises(text):
             return name
     # The first line is often the cause: a tool's complaint, saved in place of its output.

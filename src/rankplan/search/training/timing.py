@@ -150,7 +150,7 @@ def time_degree_sets(timer: Timer, fixed: Placement | None = None) -> list[Timed
     passes, policy = timer.screened.passes, timer.job.policy
     timed = sorted(timer.ideal(), key=lambda each: (not passes[each.row], each.step_s))
     gpus = max(each.gpus for each in degrees)
-    most = min(max(RANKS_PLACED_IN_ALL // gpus, 3), MOST_PLACED)
+    most = min(max(RANKS_PLACED_IN_ALL // gpus, 2), MOST_PLACED)
     best_s = np.inf
     for at, each in enumerate(timed[:most]):
         may_win = each.step_s < best_s * (1 - EQUALLY_FAST)
