@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from rankplan.errors import InputError
+from rankplan.plural import counted
 from rankplan.readers.conform import conform, fold
 from rankplan.readers.documents import Document, load_document
 from rankplan.readers.hardware import resolve_hardware
-from rankplan.readers.hardware.notes import counted
 from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, TrainSection
 from rankplan.readers.job_launch import command_warnings, resolve_launch
 from rankplan.readers.job_workload import context_warnings, resolve_serving, resolve_training

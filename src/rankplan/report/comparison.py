@@ -1,7 +1,8 @@
 """Why the other layouts lost."""
 
+from rankplan.plural import counted
 from rankplan.report.decision import between, in_flight, ranged, rounded, settings
-from rankplan.report.words import count, figure
+from rankplan.report.words import figure
 from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
 
 AnyCandidate = ServingCandidate | TrainingCandidate
@@ -33,13 +34,13 @@ def legend(record: PlanRecord) -> str:
     if calibration := record.assumptions.calibration:
         text = (
             "Memory is per GPU. Figures are estimates unless marked as measured, with step times "
-            f"scaled by {calibration.factor:.2f} to match {count(calibration.runs, 'run')}."
+            f"scaled by {calibration.factor:.2f} to match {counted(calibration.runs, 'run')}."
         )
     return f"{text} A range held for four in five published runs."
 
 
 def search_extent(record: PlanRecord) -> str:
-    text = f"{count(record.layouts_searched, 'layout')} searched."
+    text = f"{counted(record.layouts_searched, 'layout')} searched."
     stopped = sorted(record.rejected.items(), key=lambda item: -item[1])
     if stopped:
         counts = ", ".join(f"{_fault(code)} ({number:,})" for code, number in stopped)
@@ -116,7 +117,7 @@ def _shortfall(each: ServingCandidate, chosen: ServingCandidate) -> str:
         return "passes, with more CP"
     less = 1 - each.output_tokens_per_s / chosen.output_tokens_per_s
     if abs(less) < 1e-9 and each.layout.gpus > chosen.layout.gpus:  # both carry a given rate
-        return f"passes, on {count(each.layout.gpus, 'GPU')}"
+        return f"passes, on {counted(each.layout.gpus, 'GPU')}"
     if less >= 0.0005:
         return f"passes, {less:.1%} less output"
     return "near-tie, fewer replicas" if each.dp < chosen.dp else "passes, no more capacity"
@@ -165,7 +166,7 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
     ):
         return _shortfall(each, chosen)
     if chosen and each.dp < chosen.dp:
-        fewer = f"passes, with {count(each.dp, 'replica')} against {chosen.dp:,}"
+        fewer = f"passes, with {counted(each.dp, 'replica')} against {chosen.dp:,}"
         return fewer if wide else "passes, with fewer replicas"
     return "passes, with no more replicas"
 

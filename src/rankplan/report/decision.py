@@ -1,6 +1,7 @@
 """What was decided, in plain text that the page and the screen share."""
 
-from rankplan.report.words import count, figure, parameter_count
+from rankplan.plural import counted
+from rankplan.report.words import figure, parameter_count
 from rankplan.spec.layout import AXES
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
@@ -66,14 +67,14 @@ def usage(record: PlanRecord) -> str:
     """The chosen layout's GPUs and, for training, its settings. Empty when there is none."""
     if (chosen := record.chosen) is None:
         return ""
-    text = count(chosen.layout.gpus, "GPU")
+    text = counted(chosen.layout.gpus, "GPU")
     if record.placement.hosts:
-        text += f" on {count(len(record.placement.hosts), 'node')}"
+        text += f" on {counted(len(record.placement.hosts), 'node')}"
     if chosen.unused_gpus:
         text += f", {chosen.unused_gpus:,} unused"
     if isinstance(chosen, TrainingCandidate):
         return f"{text}; {settings(chosen)}"
-    return f"{text}; {count(chosen.replicas, 'replica')}"
+    return f"{text}; {counted(chosen.replicas, 'replica')}"
 
 
 def figures(record: PlanRecord) -> dict[str, list[str]]:
@@ -87,7 +88,7 @@ def figures(record: PlanRecord) -> dict[str, list[str]]:
         return tested | {"Estimated": [f"{name} {value}" for name, value in named]} if named else {}
     notes = [between(chosen.step_time_range_s)]
     if given.calibration and chosen.step_time_basis == "calibrated":
-        notes.append(f"calibrated on {count(given.calibration.runs, 'run')}")
+        notes.append(f"calibrated on {counted(given.calibration.runs, 'run')}")
     timed = [
         f"step time {figure(chosen.step_time_s)} s{_aside(notes)}",
         f"MFU {chosen.mfu:.1%}",
@@ -108,7 +109,7 @@ def measured_figures(test: LoadTest) -> list[str]:
     """As they were measured: nothing is scaled to more replicas."""
     latencies = (("TTFT", test.ttft), ("TPOT", test.tpot))
     return [
-        f"{rounded(test.requests_per_s)} requests/s on {count(test.replicas or 1, 'replica')}",
+        f"{rounded(test.requests_per_s)} requests/s on {counted(test.replicas or 1, 'replica')}",
         f"output {rounded(test.output_tokens_per_s)} tokens/s",
         *[f"concurrency {in_flight(test.concurrency or 0.0)}"] * bool(test.concurrency),
         *(f"{took.statistic} {name} {rounded(took.ms)} ms" for name, took in latencies if took),

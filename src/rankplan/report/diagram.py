@@ -5,7 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from rankplan.report.words import aligned, clip, count, hostlist, printable, ranges
+from rankplan.plural import counted
+from rankplan.report.words import aligned, clip, hostlist, printable, ranges
 from rankplan.spec.layout import AXES, Axis
 from rankplan.spec.placement import Ints, Placement
 from rankplan.spec.plan import Outcome
@@ -30,7 +31,7 @@ def failure_domains(outcome: Outcome, placement: Placement) -> str:
     if outcome.record.kind == "train":
         return "The job is one failure domain: it stops when any of its GPUs does."
     layout = placement.layout
-    size = count(layout.replica_gpus, "GPU")
+    size = counted(layout.replica_gpus, "GPU")
     if layout.dp == 1:
         return f"The one replica, of {size}, is the only failure domain."
     return f"Each of the {layout.dp:,} replicas, of {size}, is one failure domain."

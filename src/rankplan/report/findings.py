@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from rankplan.report.words import count, printable
+from rankplan.plural import counted
+from rankplan.report.words import printable
 from rankplan.spec.findings import Finding
 
 _TONES = {"fault": "bad", "caution": "warning", "unknown": "warning", "info": "heading"}
@@ -24,6 +25,6 @@ def findings_lines(findings: Sequence[Finding], width: int) -> Iterator[tuple[st
             wrapped = textwrap.wrap(printable(text), width - 2, break_on_hyphens=False)
             yield from ((f"  {line}", "plain") for line in wrapped)
     counts = Counter(each.severity for each in findings)
-    verdict = count(counts["fault"], "fault") if counts["fault"] else "No fault"
+    verdict = counted(counts["fault"], "fault") if counts["fault"] else "No fault"
     unknown = f"; {counts['unknown']} could not be worked out" if counts["unknown"] else ""
     yield f"{verdict}{unknown}.", "bad" if counts["fault"] else "good"

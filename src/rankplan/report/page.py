@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from rankplan.plural import counted
 from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison, frontier, legend, search_extent
 from rankplan.report.diagram import diagrams, failure_domains
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
-from rankplan.report.words import count, figure
+from rankplan.report.words import figure
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
 
@@ -96,7 +97,7 @@ def _others(record: PlanRecord) -> Blocks:
     yield table(rows, figures)
     extent = escape(f"{legend(record)} {search_extent(record)}")
     if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
-        extent += f" {_JSON} has {count(left_out, 'more candidate')}."
+        extent += f" {_JSON} has {counted(left_out, 'more candidate')}."
     yield extent
 
 
@@ -107,7 +108,7 @@ def _frontier(record: PlanRecord) -> Blocks:
         yield (
             "The most output at each TPOT, on all the GPUs that the job may use. These are "
             "estimates, and a range held for four in five published runs. "
-            f"`frontier` in {_JSON} has {count(len(record.frontier), 'point')}."
+            f"`frontier` in {_JSON} has {counted(len(record.frontier), 'point')}."
         )
 
 
@@ -133,7 +134,7 @@ def _breakdowns(record: PlanRecord) -> Blocks:
         text += " The parts of a measured total are estimates, scaled to add up to it."
     if shown.pp > 1:
         fewest, most = min(shown.stage_layers), max(shown.stage_layers)
-        text += f" Each stage holds {f'{fewest} to ' * (fewest < most)}{count(most, 'layer')}."
+        text += f" Each stage holds {f'{fewest} to ' * (fewest < most)}{counted(most, 'layer')}."
     yield escape(text)
     memory, time = _parts(shown.memory_breakdown_gib), _parts(shown.time_breakdown_s)
     height = max(len(memory), len(time))

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from rankplan.hostlist import check_host_name, compress
-from rankplan.report.words import aligned, count, figure, printable
+from rankplan.plural import counted
+from rankplan.report.words import aligned, figure, printable
 from rankplan.spec.probe import Probe, Reach, Timing
 
 Line = tuple[str, str]
@@ -37,9 +38,9 @@ def fabric_conf(probe: Probe) -> str:
 
 
 def probe_lines(probe: Probe, plan: str | None, width: int) -> list[Line]:
-    hosts = count(len({each.host for each in probe.ranks}), "host")
+    hosts = counted(len({each.host for each in probe.ranks}), "host")
     lines = [
-        (f"Measured {count(len(probe.ranks), 'rank')} on {hosts} with {probe.backend}", "good")
+        (f"Measured {counted(len(probe.ranks), 'rank')} on {hosts} with {probe.backend}", "good")
     ]
     links = [
         (_REACHES[reach], f"{link.bandwidth_gb_s:.4g}", figure(link.latency_us))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from rankplan.report.words import count, hostlist, listed, ranges
+from rankplan.plural import counted
+from rankplan.report.words import hostlist, listed, ranges
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
 
 _BOUNDARIES = {"nvlink_domain": "NVLink domain", "leaf": "leaf"}
@@ -51,4 +52,4 @@ def _groups(bundle: Sequence[Violation]) -> str:
         for axis in first.group
         if axis == "dp" or any(each.group[axis] for each in bundle)
     )
-    return count(len(bundle), f"{first.axis.upper()} group") + (f" at {where}" if where else "")
+    return counted(len(bundle), f"{first.axis.upper()} group") + (f" at {where}" if where else "")

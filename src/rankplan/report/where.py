@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from rankplan.errors import InputError
-from rankplan.report.words import count, hostlist, printable, ranges
+from rankplan.plural import counted
+from rankplan.report.words import hostlist, printable, ranges
 from rankplan.spec.layout import AXES
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome
@@ -18,7 +19,7 @@ def locate(outcome: Outcome, placement: Placement, rank: int) -> dict[str, Any]:
     layout, nodes = placement.layout, outcome.job.hardware.cluster.nodes
     if not 0 <= rank < layout.gpus:
         raise InputError(
-            f"the plan has {count(layout.gpus, 'rank')}",
+            f"the plan has {counted(layout.gpus, 'rank')}",
             place="RANK",
             remedy=f"Give a rank from 0 to {layout.gpus - 1}.",
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankplan.hostlist import compress
+from rankplan.plural import counted
 from rankplan.spec.placement import Ints
 
 
@@ -17,10 +18,6 @@ def printable(text: str) -> str:
 
 def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def figure(value: float | None) -> str:
@@ -66,7 +63,7 @@ def hostlist(names: Sequence[str], width: int) -> str:
         text = f"{compress(names[:shown])} +{len(names) - shown:,} more"
         if len(text) <= width:
             return text
-    return clip(names[0], width) if len(names) == 1 else count(len(names), "node")
+    return clip(names[0], width) if len(names) == 1 else counted(len(names), "node")
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """What a placement is worth: against other orders of the hosts, and after a failure."""
 
-from rankplan.report.words import count, figure
+from rankplan.plural import counted
+from rankplan.report.words import figure
 from rankplan.spec.plan import Loss, PlacementRecord, PlanRecord
 
 _ORDERS = {
@@ -54,7 +55,7 @@ def loss_items(record: PlanRecord) -> list[str]:
     losses = record.placement.worst_loss
     items = [f"a {_PARTS[key]} leaves {each.replicas_left:,}" for key, each in losses.items()]
     if items:
-        items[0] += f" of {count(len(record.placement.failure_domains), 'replica')}"
+        items[0] += f" of {counted(len(record.placement.failure_domains), 'replica')}"
     return items + ["a leaf: unknown"] * _leaf_unjudged(record.placement)
 
 

@@ -20,7 +20,7 @@ from rankplan.place.binding import bind
 from rankplan.place.boundaries import violations
 from rankplan.place.listed import seats_of
 from rankplan.place.training import Request
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.search.training.timing import price_of
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.hardware import Hardware

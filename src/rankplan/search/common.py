@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.place.pool import Pool, pool_of
+from rankplan.plural import counted
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job
 from rankplan.spec.layout import Layout
@@ -55,10 +56,6 @@ def domain_of(layout: Layout, ranks_per_node: int) -> Domain:
 def count_reasons(candidates: Iterable[Candidate]) -> dict[str, int]:
     codes = (code for each in candidates for code in {reason.code for reason in each.reasons})
     return dict(sorted(Counter(codes).items()))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shared_assumptions(job: Job) -> Assumptions:

@@ -10,8 +10,9 @@ from rankplan.cost.fabric import build_fabric
 from rankplan.errors import InputError
 from rankplan.place.listed import seats_of
 from rankplan.place.repair import mend_serving, mend_training
+from rankplan.plural import counted
 from rankplan.search.allocation import pinned, request_of
-from rankplan.search.common import counted, divisors
+from rankplan.search.common import divisors
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.hardware import Hardware

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from rankplan.cost.training.case import Layouts, case_of
 from rankplan.cost.training.memory import memory_gib, usable_gib
 from rankplan.place.serving import replica_sites
-from rankplan.search.common import Site, counted, gpu_budget, site_of
+from rankplan.plural import counted
+from rankplan.search.common import Site, gpu_budget, site_of
 from rankplan.search.serving.candidates import fit_without, unloaded_figures
 from rankplan.search.serving.shapes import Shaped
 from rankplan.search.training.screen import screen

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from rankplan.cost.fabric import island_of_gpu
 from rankplan.place import failures
+from rankplan.plural import counted
 from rankplan.report.decision import measured_figures
 from rankplan.report.page import placement_diagram
-from rankplan.search.common import counted, shared_assumptions
+from rankplan.search.common import shared_assumptions
 from rankplan.search.serving import measured
 from rankplan.spec.findings import Criterion
 from rankplan.spec.job import Serving, Training

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from rankplan.catalog import find_gpu
 from rankplan.errors import InputError
+from rankplan.plural import counted
 from rankplan.readers.hardware.figures import common_islands
 from rankplan.readers.hardware.gpu import GpuChoice
 from rankplan.readers.hardware.interior import Interior
-from rankplan.readers.hardware.notes import Notes, counted, some_names
+from rankplan.readers.hardware.notes import Notes, some_names
 from rankplan.readers.wording import show
 from rankplan.spec.cluster import Cluster, NodeType
 

@@ -4,8 +4,9 @@ import math
 from typing import Literal
 
 from rankplan.catalog import find_gpu
+from rankplan.plural import counted
 from rankplan.readers.hardware.figures import Figures
-from rankplan.readers.hardware.notes import counted, some_names
+from rankplan.readers.hardware.notes import some_names
 from rankplan.readers.measurements.nccl_tests import Sweep
 from rankplan.spec.probe import Probe
 from rankplan.spec.value import Value

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.hostlist import expand
-from rankplan.readers.hardware.notes import Notes, counted, some_names
+from rankplan.plural import counted
+from rankplan.readers.hardware.notes import Notes, some_names
 from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
 from rankplan.readers.hardware.sources import Sources
 from rankplan.spec.cluster import Cluster, Node

@@ -13,10 +13,6 @@ _NAMES_SHOWN = 12
 _LIST_WIDTH = 120
 
 
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
 def some_names(names: Sequence[str]) -> str:
     """A hostlist that is short enough for a message."""
     shown = list(names[:_NAMES_SHOWN])

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rankplan.catalog import System, gpus
+from rankplan.plural import counted
 from rankplan.readers.hardware.figures import Figures, figures_of, weakest
 from rankplan.readers.hardware.gpu import GpuChoice, choose_gpu, with_rates
 from rankplan.readers.hardware.interior import resolve_interior
@@ -14,7 +15,7 @@ from rankplan.readers.hardware.links import line_rate_gbps
 from rankplan.readers.hardware.measured import Machine
 from rankplan.readers.hardware.measurements import measured_oversubscription, with_measurements
 from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
-from rankplan.readers.hardware.notes import Notes, counted
+from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.hardware.partly_free import free_nodes, listed_gpus
 from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
 from rankplan.readers.hardware.sources import Sources, read_sources

@@ -6,7 +6,8 @@ from typing import Literal
 
 from rankplan.hostlist import format_cpu_list, parse_cpu_list
 from rankplan.place.nics import crowded_gpus, ties_of
-from rankplan.report.words import count, hostlist, listed
+from rankplan.plural import counted
+from rankplan.report.words import hostlist, listed
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
 from rankplan.spec.value import Value
 
@@ -105,7 +106,7 @@ def _shared_nics(kind: NodeType) -> Iterator[Finding]:
         nics = list(dict.fromkeys(nic for gpu in sorted(gpus) for nic in ties[gpu]))
         yield Finding(
             "shared_nic",
-            f"GPUs {format_cpu_list(gpus)} share {count(len(nics), 'NIC')} ({listed(nics, 4)}), "
+            f"GPUs {format_cpu_list(gpus)} share {counted(len(nics), 'NIC')} ({listed(nics, 4)}), "
             "so not every GPU has a nearest NIC to itself.",
         )
 
@@ -146,17 +147,18 @@ def _unlike_peers(cluster: Cluster, members: Mapping[int | None, list[str]]) -> 
                 yield Finding(
                     "unlike_peers",
                     f"{hostlist(members[number], _NAMES_WIDTH)} {'is' if size == 1 else 'are'} "
-                    f"unlike the {count(peers, 'node')} of type {usual}: {', '.join(differences)}.",
+                    f"unlike the {counted(peers, 'node')} of type {usual}: "
+                    f"{', '.join(differences)}.",
                 )
 
 
 def _differences(odd: NodeType, usual: NodeType) -> list[str]:
     """Only in what is known of both."""
     if len(odd.gpus) != len(usual.gpus):
-        return [f"{count(len(odd.gpus), 'GPU')} against {len(usual.gpus)}"]
+        return [f"{counted(len(odd.gpus), 'GPU')} against {len(usual.gpus)}"]
     found = []
     if odd.nics is not None and usual.nics is not None and set(odd.nics) != set(usual.nics):
-        fewer_or_more = f"{count(len(odd.nics), 'NIC')} against {len(usual.nics)}"
+        fewer_or_more = f"{counted(len(odd.nics), 'NIC')} against {len(usual.nics)}"
         found.append("other NIC names" if len(odd.nics) == len(usual.nics) else fewer_or_more)
     fields = [
         ("other NVLink wiring", odd.nvlink_islands, usual.nvlink_islands),

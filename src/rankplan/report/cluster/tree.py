@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from rankplan.hostlist import compress, format_cpu_list
+from rankplan.plural import counted
 from rankplan.report.cluster.affinity import affinity_findings, names_by_type, not_judged
 from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
 from rankplan.report.screen import Line, Tone
-from rankplan.report.words import aligned, clip, count, hostlist, listed, printable
+from rankplan.report.words import aligned, clip, hostlist, listed, printable
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster, NodeType
 
 _TREE_LINES = 40
@@ -65,7 +66,7 @@ def _wrapped(text: str, width: int, first: str = "", tone: Tone = "plain") -> Li
 
 
 def _more(number: int, noun: str, plural: str | None = None) -> str:
-    return "… " + count(number, f"more {noun}", plural and f"more {plural}")
+    return "… " + counted(number, f"more {noun}", plural and f"more {plural}")
 
 
 def _overview(cluster: Cluster, top: Branch, width: int) -> Lines:
@@ -73,20 +74,20 @@ def _overview(cluster: Cluster, top: Branch, width: int) -> Lines:
         inside = ", only what is inside one" if cluster.node_types else ""
         yield Line(f"The input names no node{inside}.", "heading")
         return
-    parts = [count(len(cluster.nodes), "node")]
+    parts = [counted(len(cluster.nodes), "node")]
     sizes = [len(cluster.node_types[n.type].gpus) for n in cluster.nodes if n.type is not None]
     if sum(sizes):
         known = "" if len(sizes) == len(cluster.nodes) else "at least "
-        parts.append(known + count(sum(sizes), "GPU"))
+        parts.append(known + counted(sum(sizes), "GPU"))
     if found := tiers(top):
         leaves = sum(not branch.children for tier in found for branch in tier)
-        parts += [count(leaves, "leaf", "leaves"), count(len(found), "switch tier")]
+        parts += [counted(leaves, "leaf", "leaves"), counted(len(found), "switch tier")]
     yield Line(", ".join(parts), "heading")
     links = []
     if cluster.network_gbps_per_node is not None:
         links.append(f"{cluster.network_gbps_per_node:,g} Gb/s per node")
     if cluster.rails:
-        links.append(count(cluster.rails, "rail"))
+        links.append(counted(cluster.rails, "rail"))
     if ratios := [f"{ratio:.3g}:1" for ratio in cluster.oversubscription]:
         order = " (leaf first)" if len(ratios) > 1 else ""
         links.append(f"oversubscription {', '.join(ratios)}{order}")
@@ -118,7 +119,7 @@ def _children(branch: Branch, margin: str | None, most: int, width: int) -> Line
     """`margin` is None for the top switches, which hang from nothing."""
     shown, folded = _split(branch, most)
     middle, last = ("", "") if margin is None else (f"{margin}├─ ", f"{margin}└─ ")
-    rows = [(_short(child.name), count(child.size, "node")) for child in shown]
+    rows = [(_short(child.name), counted(child.size, "node")) for child in shown]
     for child, (name, size) in zip(shown, aligned(rows, (False, True)), strict=True):
         ends = child is shown[-1] and not folded
         text = f"{last if ends else middle}{name}  {size}"
@@ -129,7 +130,7 @@ def _children(branch: Branch, margin: str | None, most: int, width: int) -> Line
         below = "" if margin is None else margin + ("   " if ends else "│  ")
         yield from _children(child, below, most, width)
     if folded:
-        nodes = count(sum(child.size for child in folded), "node")
+        nodes = counted(sum(child.size for child in folded), "node")
         yield Line(f"{last}{_more(len(folded), 'switch', 'switches')} with {nodes}")
 
 
@@ -164,9 +165,9 @@ def _domains(cluster: Cluster, width: int) -> Lines:
             domains.setdefault(node.nvlink_domain, []).append(node.name)
     if not domains:
         return
-    yield Line(count(len(domains), "NVLink domain"), "heading")
+    yield Line(counted(len(domains), "NVLink domain"), "heading")
     shown = list(domains.items())[:_MOST_ROWS]
-    rows = aligned([(_short(name), count(len(n), "node")) for name, n in shown], (False, True))
+    rows = aligned([(_short(name), counted(len(n), "node")) for name, n in shown], (False, True))
     for (name, size), (_, names) in zip(rows, shown, strict=True):
         yield Line(_with_names(f"  {name}  {size}  ", names, width))
     if len(domains) > len(shown):
@@ -174,11 +175,11 @@ def _domains(cluster: Cluster, width: int) -> Lines:
 
 
 def _node_type(number: int, kind: NodeType, names: Sequence[str], width: int) -> Lines:
-    gpus = f"{len(kind.gpus)} × {kind.gpu}" if kind.gpu else count(len(kind.gpus), "GPU")
-    nics = "" if kind.nics is None else f", {count(len(kind.nics), 'NIC')}"
+    gpus = f"{len(kind.gpus)} × {kind.gpu}" if kind.gpu else counted(len(kind.gpus), "GPU")
+    nics = "" if kind.nics is None else f", {counted(len(kind.nics), 'NIC')}"
     yield Line(f"Node type {number}: {gpus}{nics}", "heading")
     if names:
-        yield Line(_with_names(f"  {count(len(names), 'node')}: ", names, width))
+        yield Line(_with_names(f"  {counted(len(names), 'node')}: ", names, width))
     if kind.nvlink_islands is not None and len(kind.gpus) > 1:
         joined = [format_cpu_list(island) for island in kind.nvlink_islands if len(island) > 1]
         how = _NVLINK.get(kind.nvlink_kind or "", "")
@@ -220,7 +221,7 @@ def _notes(notes: Sequence[str], width: int) -> Lines:
 
 def _affinity(cluster: Cluster, findings: Sequence[str], width: int) -> Lines:
     yield Line(
-        f"Affinity: {count(len(findings), 'finding') if findings else 'no findings'}", "heading"
+        f"Affinity: {counted(len(findings), 'finding') if findings else 'no findings'}", "heading"
     )
     yield from _notes(findings, width)
     if gaps := not_judged(cluster):

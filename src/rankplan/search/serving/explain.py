@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.search.serving.latency import Curve, unknown_inputs
 from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity, judged_latencies_ms
 from rankplan.spec.job import Job, Serving

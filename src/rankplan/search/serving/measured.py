@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.search.serving.model_names import known_names, names_model
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.search.serving.latency import Curve
 from rankplan.search.serving.rules import start_faults
 from rankplan.search.serving.shapes import Shaped

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from rankplan.plural import counted
 from rankplan.search import remedies
-from rankplan.search.common import Site, counted, site_of
+from rankplan.search.common import Site, site_of
 from rankplan.search.remedies import Change, Ladder, round_up, with_workload
 from rankplan.search.serving.candidates import candidates_of, judge_all
 from rankplan.search.serving.ranking import LOAD_CODES, judged_latencies_ms, to_measure

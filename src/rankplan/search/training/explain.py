@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.spec.plan import PlacementRecord, TrainingCandidate
 
 

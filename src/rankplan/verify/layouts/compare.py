@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankplan.search.common import counted
+from rankplan.plural import counted
 from rankplan.search.training.uncertainty import load_errors
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.layout import Layout

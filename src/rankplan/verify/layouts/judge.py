@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rankplan.search.common import counted, gpu_budget
+from rankplan.plural import counted
+from rankplan.search.common import gpu_budget
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.findings import Finding

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.place.allocation import order_hosts
 from rankplan.place.boundaries import BOUNDED_AXES, violations
-from rankplan.readers.hardware.notes import counted, some_names
+from rankplan.plural import counted
+from rankplan.readers.hardware.notes import some_names
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.findings import Finding

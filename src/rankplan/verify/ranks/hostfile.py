@@ -8,7 +8,8 @@ import numpy as np
 
 from rankplan.errors import InputError
 from rankplan.hostlist import MAX_NAMES, expand
-from rankplan.readers.hardware.notes import counted, some_names
+from rankplan.plural import counted
+from rankplan.readers.hardware.notes import some_names
 from rankplan.spec.findings import Finding
 from rankplan.spec.layout import AXES
 from rankplan.spec.placement import Placement

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankplan.place.allocation import allocated, of_sole_type
-from rankplan.readers.hardware.notes import counted, some_names
+from rankplan.plural import counted
+from rankplan.readers.hardware.notes import some_names
 from rankplan.spec.findings import Finding
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.placement import Placement
