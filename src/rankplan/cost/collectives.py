@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rankplan.spec.hardware import Link
-from rankplan.spec.layout import Axis
+from rankplan.spec.layout import GroupAxis
 from rankplan.spec.value import Value
 from rankplan.units import GB, US
 
@@ -35,7 +35,7 @@ class Route(Value, frozen=True):
     """One pattern, run at once by every group along `axes`."""
 
     pattern: Pattern
-    axes: tuple[Axis, ...]
+    axes: tuple[GroupAxis, ...]
     part: Part = "all"
 
 
@@ -64,7 +64,7 @@ Rates = Mapping[Route, Rate]
 
 class Transfer(Value, frozen=True, kw_only=True):
     kind: Kind
-    axes: tuple[Axis, ...]
+    axes: tuple[GroupAxis, ...]
     bytes: Num  # the whole tensor, as nccl-tests counts it
     count: Num  # per step, on one rank
     part: Part = "all"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rankplan.cost.collectives import Part, Pattern, Route
 from rankplan.cost.fabric import island_link, island_of_gpu
 from rankplan.spec.hardware import Hardware, Link
-from rankplan.spec.layout import Axis, Layout, RankOrder
+from rankplan.spec.layout import GroupAxis, Layout, RankOrder
 from rankplan.spec.placement import Bools, Floats, Ints, rank_groups
 from rankplan.spec.value import Value
 
@@ -66,7 +66,7 @@ def shard_ranks(layout: Layout, hardware: Hardware) -> int:
 
 
 def groups_along(
-    seating: Seating, axes: tuple[Axis, ...], hardware: Hardware, part: Part = "all"
+    seating: Seating, axes: tuple[GroupAxis, ...], hardware: Hardware, part: Part = "all"
 ) -> Groups:
     ranks = rank_groups(seating.layout, seating.order, axes)
     if part != "all":

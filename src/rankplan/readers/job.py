@@ -15,19 +15,25 @@ from rankplan.readers.documents import Document, load_document
 from rankplan.readers.hardware import resolve_hardware
 from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, TrainSection
 from rankplan.readers.job_launch import command_warnings, resolve_launch
-from rankplan.readers.job_workload import context_warnings, resolve_serving, resolve_training
+from rankplan.readers.job_workload import (
+    context_warnings,
+    for_model,
+    resolve_serving,
+    resolve_training,
+)
 from rankplan.readers.models import resolve_model, with_typical_shape
 from rankplan.readers.text import NO_SUCH_FILE, read_text
 from rankplan.readers.wording import show
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training
-from rankplan.spec.layout import AXES, Pins
+from rankplan.spec.layout import AXES, DEGREES, Pins
+from rankplan.spec.model import Model
 from rankplan.spec.value import Default
 
 MAX_JOB_BYTES = 256 * 2**10
 
 _WORKLOADS = ("serve", "train")
-_TRAINING_PINS = tuple(key for key in Pins.__struct_fields__ if key not in AXES)
+_TRAINING_PINS = tuple(key for key in Pins.__struct_fields__ if key not in DEGREES)
 _SHORT_FOR = {"model": "config", "cluster": "base"}  # the key that a section's string stands for
 _WHOLE_VALUES = ("input_tokens", "output_tokens")  # shares of two distributions do not mix
 _OUTLINE = "A job has the keys model, cluster, and serve or train."
@@ -136,7 +142,6 @@ def _as_sections(given: dict[str, Any]) -> JobFile:
 
 
 def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
-    pins = _pins(job)
     launch, launch_defaults = resolve_launch(job.launch) if job.launch else (None, ())
     try:
         model, defaults = resolve_model(job.model, folders["model"])
@@ -145,6 +150,7 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
             defaults += assumed
     except InputError as error:
         raise _in_section(error, "model") from None
+    pins = _pins(job, model)
     try:
         hardware, assumed = resolve_hardware(
             job.cluster, folders["cluster"], needs_rates=job.train is not None
@@ -197,20 +203,14 @@ def _in_section(error: InputError, section: str) -> InputError:
     return InputError(f"there is no file {error.file}", place=section, remedy=remedy)
 
 
-def _pins(job: JobFile) -> Pins:
-    layout = job.layout or LayoutSection()
-    if layout.ep not in (None, 1):
-        raise InputError(
-            f"{layout.ep} needs experts to spread, and the model is dense",
-            place="layout.ep",
-            remedy="Remove it, or set it to 1.",
-        )
+def _pins(job: JobFile, model: Model) -> Pins:
+    layout = for_model(job.layout or LayoutSection(), model, "layout")
     for key in _TRAINING_PINS if job.serve else ():
         if (value := getattr(layout, key)) is not None:
             raise InputError(
                 f"{show(value)} is a training setting, and this job serves",
                 place=f"layout.{key}",
-                remedy="Remove it; serving pins are tp, cp, pp and dp.",
+                remedy=f"Remove it; serving pins are {', '.join(DEGREES)}.",
             )
     return Pins(**{key: getattr(layout, key) for key in Pins.__struct_fields__})
 

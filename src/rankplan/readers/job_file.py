@@ -39,6 +39,12 @@ class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What all sections share."""
 
 
+Imbalance = Annotated[
+    Annotated[float, Meta(ge=1, le=16)] | None,
+    _about("The tokens of the busiest EP rank, over the mean; default 1.1"),
+]
+
+
 class ObjectiveSection(Section, frozen=True, kw_only=True):
     """What a serving layout must meet."""
 
@@ -92,6 +98,7 @@ class ServeSection(Section, frozen=True, kw_only=True):
     survive_node_loss: Annotated[
         bool | None, _about("Carry requests_per_s even with the worst node lost")
     ] = None
+    expert_imbalance: Imbalance = None
     objective: ObjectiveSection | None = None
     load_tests: Annotated[
         Annotated[list[Text | LoadTestSection], Meta(max_length=MAX_RUNS)] | None,
@@ -105,8 +112,9 @@ class LayoutSection(Section, frozen=True, kw_only=True):
     tp: Annotated[Count | None, _about("Tensor-parallel degree")] = None
     cp: Annotated[Count | None, _about("Context-parallel degree")] = None
     pp: Annotated[Count | None, _about("Pipeline stages")] = None
-    dp: Annotated[Count | None, _about("Data-parallel degree; in serving, replicas")] = None
+    dp: Annotated[Count | None, _about("Data-parallel degree")] = None
     ep: Annotated[Count | None, _about("Expert-parallel degree; 1 for a dense model")] = None
+    expert_tp: Annotated[Count | None, _about("The ranks that slice each expert")] = None
     virtual_stages: Annotated[SmallCount | None, _about("Training: chunks on each stage")] = None
     micro_batch: Annotated[SmallCount | None, _about("Training: sequences at a time")] = None
     zero: Annotated[Literal[0, 1, 2, 3] | None, _about("Training: the ZeRO stage")] = None
@@ -138,6 +146,7 @@ class TrainSection(Section, frozen=True, kw_only=True):
         Literal["tp-cp-dp-pp", "tp-cp-pp-dp"] | None,
         _about("Fastest axis first; default tp-cp-dp-pp, and only Megatron has the other"),
     ] = None
+    expert_imbalance: Imbalance = None
     token_budget: Annotated[Budget | None, _about("Tokens to train on, such as 15e12")] = None
     measured_runs: Annotated[
         Annotated[list[RunSection], Meta(max_length=MAX_RUNS)] | None,

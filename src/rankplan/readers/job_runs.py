@@ -9,12 +9,14 @@ from rankplan.cost.training.case import case_of
 from rankplan.cost.training.step import mfu
 from rankplan.errors import InputError
 from rankplan.readers.job_file import RunSection
+from rankplan.readers.job_workload import for_model
 from rankplan.spec.frameworks import FRAMEWORKS
 from rankplan.spec.job import Job, MeasuredRun, Training
 from rankplan.spec.layout import Layout
 from rankplan.spec.value import Default
 
 REPEATS_WITHIN = 0.1  # two runs of one layout that differ by more contradict each other
+_WORTH_SAYING = ("dp", "expert_tp", "micro_batch", "zero", "recompute")  # when left out
 
 
 def with_runs(job: Job, training: Training, sections: Sequence[RunSection]) -> Job:
@@ -47,9 +49,7 @@ def _layout(
     job: Job, training: Training, section: RunSection, place: str
 ) -> tuple[Layout, tuple[Default, ...]]:
     """A degree that is left out is 1, but for DP. A setting is the job's pin, or the usual one."""
-    given, framework = section.layout, FRAMEWORKS[training.framework]
-    if given.ep not in (None, 1):
-        raise InputError("the model is dense", place=f"{place}.ep", remedy="Remove the key.")
+    given, framework = for_model(section.layout, job.model, place), FRAMEWORKS[training.framework]
     degrees = Layout(tp=given.tp or 1, cp=given.cp or 1, pp=given.pp or 1, dp=1)
     gpus = training.gpus or job.hardware.free_gpus
     if given.dp is None and gpus % degrees.gpus:
@@ -64,11 +64,14 @@ def _layout(
         "sequence_parallel": degrees.tp > 1 and framework.sequence_parallel,
         "hybrid_sharding": False,
     }
+    if job.model.shape and job.model.shape.experts:
+        degrees = replace(degrees, ep=given.ep or 1)
+        usual["expert_tp"] = degrees.tp if framework.free_expert_tp or degrees.ep == 1 else 1
     settings, taken = {}, []
     for key, value in usual.items():
         pin = None if key == "dp" else getattr(job.pins, key)
         settings[key] = next(each for each in (getattr(given, key), pin, value) if each is not None)
-        if getattr(given, key) is None and key in ("dp", "micro_batch", "zero", "recompute"):
+        if getattr(given, key) is None and key in _WORTH_SAYING:
             taken.append(f"{key} {settings[key]}")
     if degrees.tp == 1:  # it does nothing without TP, so it is as the search has it
         settings["sequence_parallel"] = bool(job.pins.sequence_parallel)
@@ -85,6 +88,10 @@ def _check_layout(job: Job, run: MeasuredRun, place: str) -> None:
         f"{run.global_batch:,}": run.global_batch % (layout.dp * (layout.micro_batch or 1)),
         f"TP {layout.tp:,} does not divide the {shape.heads} heads": shape.heads % layout.tp,
         f"CP {layout.cp:,} does not divide the sequence": run.sequence_length % layout.cp,
+        f"EP {layout.ep} does not divide the experts": shape.experts
+        and shape.experts.count % layout.degree("ep"),
+        f"expert groups of {layout.expert_ranks:,} ranks do not fill a stage": layout.dp
+        % layout.attention_dp,
         # The embedding and the head may have a chunk each.
         f"{shape.layers} layers cannot fill {chunks:,} chunks": chunks > shape.layers + 2,
     }

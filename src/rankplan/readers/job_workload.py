@@ -4,8 +4,16 @@ import math
 import re
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from rankplan.errors import InputError
-from rankplan.readers.job_file import MAX_TOKENS, ObjectiveSection, ServeSection, TrainSection
+from rankplan.readers.job_file import (
+    MAX_TOKENS,
+    LayoutSection,
+    ObjectiveSection,
+    ServeSection,
+    TrainSection,
+)
 from rankplan.readers.wording import show
 from rankplan.spec.frameworks import FRAMEWORKS
 from rankplan.spec.hardware import Hardware
@@ -19,6 +27,7 @@ INPUT_TOKENS = 2048
 OUTPUT_TOKENS = 256
 SEQUENCE_LENGTH = 4096
 STEP_TOKENS = 2**22
+EXPERT_IMBALANCE = 1.1
 SHARE_TOLERANCE = 0.0015  # three shares of 0.333 mean thirds
 
 _REPLICA_SIZES = (1, 2, 4, 8, 16, 32, 64)  # the usual tp × cp × pp
@@ -80,6 +89,7 @@ def resolve_serving(
         concurrency=section.concurrency,
         requests_per_s=section.requests_per_s,
         survive_node_loss=bool(section.survive_node_loss),
+        expert_imbalance=_imbalance(section.expert_imbalance, model, defaults),
         objective=Objective(
             **{key: getattr(objective, key) for key in Objective.__struct_fields__}
         ),
@@ -131,8 +141,33 @@ def resolve_training(
         overlap=defaults.fill("overlap", section.overlap, True, "traffic runs behind compute"),
         rank_order=_rank_order(section.rank_order, framework, pins),
         token_budget=section.token_budget,
+        expert_imbalance=_imbalance(section.expert_imbalance, model, defaults),
     )
     return training, defaults.taken
+
+
+def for_model(layout: LayoutSection, model: Model, place: str) -> LayoutSection:
+    """A dense model has no grid of experts, so an expert degree of 1 says nothing."""
+    if model.shape and model.shape.experts:
+        return layout
+    for key in ("ep", "expert_tp"):
+        if (degree := getattr(layout, key)) not in (None, 1):
+            raise InputError(
+                f"{degree} needs experts to spread, and the model is dense",
+                place=f"{place}.{key}",
+                remedy="Remove it, or set it to 1.",
+            )
+    return replace(layout, ep=None, expert_tp=None)
+
+
+def _imbalance(given: float | None, model: Model, defaults: Defaults) -> float:
+    if model.shape and model.shape.experts:
+        why = "the busiest EP rank gets 10% more tokens than the mean; 1 is a forced balance"
+        return defaults.fill("expert_imbalance", given, EXPERT_IMBALANCE, why)
+    if given not in (None, 1):
+        place = f"{defaults.section}.expert_imbalance"
+        raise InputError("the model has no experts", place=place, remedy="Remove the key.")
+    return 1.0
 
 
 def _rank_order(given: str | None, name: FrameworkName, pins: Pins) -> RankOrder | None:

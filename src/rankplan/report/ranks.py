@@ -11,7 +11,7 @@ from rankplan.spec.placement import Binding, Placement
 
 Strings = NDArray[np.object_]
 
-_HEADER = "rank,node,gpu,tp,cp,pp,dp,numa,cpus,nic\n"
+_HEADER = "rank,node,gpu,tp,cp,pp,dp,numa,cpus,nic,ep\n"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -29,6 +29,7 @@ def ranks_csv(
         _numbers(int(placement.gpu_of_rank.max()) + 1)[placement.gpu_of_rank],
         *(_numbers(layout.degree(axis))[placement.coordinate(axis)] for axis in AXES),
         _binding_column(placement, bindings or [()] * len(names)),
+        _strings(f",{at}\n" for at in range(layout.degree("ep")))[placement.coordinate("ep")],
     ]
     step = len(columns) + 1
     pieces = [_HEADER] * (1 + layout.gpus * step)
@@ -39,17 +40,17 @@ def ranks_csv(
 
 
 def _binding_column(placement: Placement, bindings: Sequence[tuple[Binding, ...]]) -> Strings:
-    """The last three cells of each row. Hosts that are alike share a row of the lookup table."""
+    """Each row's NUMA node, CPUs and NIC. Hosts that are alike share a row of the table."""
     kinds: dict[tuple[Binding, ...], int] = {}
     # Such hosts mostly share one tuple too, and its id is far cheaper to hash than its values.
     distinct = {id(host): host for host in bindings}
     kind_of_id = {key: kinds.setdefault(host, len(kinds)) for key, host in distinct.items()}
     kind_of_host = np.array([kind_of_id[id(host)] for host in bindings])
-    table = np.full((len(kinds), int(placement.gpu_of_rank.max()) + 1), ",,\n", dtype=object)
+    table = np.full((len(kinds), int(placement.gpu_of_rank.max()) + 1), ",,", dtype=object)
     for host, kind in kinds.items():
         for each in host:
             numa = "" if each.numa is None else str(each.numa)
-            table[kind, each.gpu] = ",".join(_cells([numa, each.cpus or "", each.nic or ""])) + "\n"
+            table[kind, each.gpu] = ",".join(_cells([numa, each.cpus or "", each.nic or ""]))
     column: Strings = table[kind_of_host[placement.host_of_rank], placement.gpu_of_rank]
     return column
 

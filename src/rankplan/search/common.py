@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.place.pool import Pool, pool_of
 from rankplan.plural import counted
@@ -63,7 +65,7 @@ def shared_assumptions(job: Job) -> Assumptions:
     links = {"intra_node": hardware.intra_node, "inter_node": hardware.inter_node}
     if len(hardware.islands) > 1 and hardware.pcie != hardware.intra_node:
         links["pcie"] = hardware.pcie
-    return Assumptions(
+    assumed = Assumptions(
         model=model.name,
         parameters=model.parameters,
         model_revision=model.revision,
@@ -77,6 +79,15 @@ def shared_assumptions(job: Job) -> Assumptions:
         links=links,
         oversubscription=hardware.oversubscription,
         defaults=job.defaults,
+    )
+    if not (model.shape and (experts := model.shape.experts)):
+        return assumed
+    return replace(
+        assumed,
+        active_parameters=model.shape.active_parameters,
+        experts=experts.count,
+        experts_per_token=experts.per_token,
+        expert_imbalance=job.workload.expert_imbalance,
     )
 
 

@@ -35,7 +35,9 @@ class Framework(Value, frozen=True, kw_only=True):
     sequence_parallel: bool = True  # whether it has it
     sequence_parallel_by_default: bool = False  # and only the user can turn it off
     context_exchange: Literal["ring", "all_to_all"] = "ring"
-    gradient_bytes: int = 4
+    has_ep: bool = False
+    # Under EP, whether experts may be sliced too. Where not, they are only sliced without EP.
+    free_expert_tp: bool = False
     vocab_multiple: int = 1  # each TP rank's share of the vocabulary is padded to this
 
 
@@ -46,6 +48,8 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         hybrid_sharding=True,
         interleaves=True,
         tp_beyond_kv_heads=True,
+        has_ep=True,
+        free_expert_tp=True,
         vocab_multiple=128,
     ),
     "torchtitan": Framework(
@@ -60,6 +64,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         pipelines_tied_embeddings=False,
         cp_splits_kv_heads=True,
         sequence_parallel_by_default=True,
+        has_ep=True,
     ),
     "deepspeed": Framework(
         precisions=("bf16", "fp16", "fp32"),
@@ -67,7 +72,6 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         cp_stands_alone=True,
         sequence_parallel=False,
         context_exchange="all_to_all",
-        gradient_bytes=2,
         vocab_multiple=128,
     ),
     "fsdp": Framework(

@@ -54,6 +54,7 @@ class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     requests_per_s: float | None = None  # to carry on the fewest GPUs
     survive_node_loss: bool = False  # even with the worst node lost
     load_tests: tuple[LoadTest, ...] = ()  # each with its whole layout
+    expert_imbalance: float = 1.0  # as for training
 
 
 class MeasuredRun(Value, frozen=True, kw_only=True):
@@ -77,6 +78,7 @@ class Training(Value, frozen=True, kw_only=True, tag="train", tag_field="kind"):
     rank_order: RankOrder | None = None  # None: the framework's default
     token_budget: int | None = None
     measured_runs: tuple[MeasuredRun, ...] = ()
+    expert_imbalance: float = 1.0  # the tokens of the busiest EP rank, over the mean
 
 
 class Launch(Value, frozen=True, kw_only=True):

@@ -1,7 +1,9 @@
 """How a model is split."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
+
+from msgspec.structs import asdict
 
 from rankplan.spec.value import Value
 
@@ -9,17 +11,29 @@ Axis = Literal["tp", "cp", "pp", "dp"]
 AXES: tuple[Axis, ...] = ("tp", "cp", "pp", "dp")
 RankOrder = tuple[Axis, ...]  # the fastest-varying axis first
 
+# Expert layers fold the TP × CP × DP ranks of each stage into a second grid, fastest axis first.
+ExpertAxis = Literal["expert_tp", "ep", "expert_dp"]
+EXPERT_AXES: tuple[ExpertAxis, ...] = ("expert_tp", "ep", "expert_dp")
+GroupAxis = Axis | ExpertAxis
+DEGREES: tuple[GroupAxis, ...] = (*AXES, "ep", "expert_tp")  # those that a layout states
+
 Recompute = Literal["none", "selective", "full"]
 RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
 
 
+def axis_name(axis: GroupAxis) -> str:
+    return axis.upper().replace("EXPERT_", "expert ")
+
+
 class Layout(Value, frozen=True, kw_only=True, omit_defaults=True):
-    """The four degrees and, for training, the settings that go with them."""
+    """The degrees and, for training, the settings that go with them."""
 
     tp: int
     cp: int
     pp: int
     dp: int
+    ep: int | None = None  # both are set for a model with experts, and neither for a dense one
+    expert_tp: int | None = None
     virtual_stages: int | None = None
     micro_batch: int | None = None
     zero: int | None = None
@@ -33,10 +47,29 @@ class Layout(Value, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def replica_gpus(self) -> int:
-        return self.tp * self.cp * self.pp
+        """The fewest GPUs that hold the whole model."""
+        return self.tp * self.cp * self.pp * self.attention_dp
 
-    def degree(self, axis: Axis) -> int:
-        return int(getattr(self, axis))
+    @property
+    def replicas(self) -> int:
+        return max(self.dp // self.attention_dp, 1)
+
+    @property
+    def expert_ranks(self) -> int:
+        """The ranks of an expert group, which share out one copy of a layer's experts."""
+        return (self.expert_tp or 1) * (self.ep or 1)
+
+    @property
+    def attention_dp(self) -> int:
+        """The DP ranks that share their experts, and so step together."""
+        return self.expert_ranks // math.gcd(self.expert_ranks, self.tp * self.cp)
+
+    @property
+    def expert_dp(self) -> int:
+        return max(self.tp * self.cp * self.dp // self.expert_ranks, 1)
+
+    def degree(self, axis: GroupAxis) -> int:
+        return int(getattr(self, axis) or 1)
 
     def stride(self, axis: Axis, order: RankOrder) -> int:
         """How far apart two neighbours on `axis` are, in ranks."""
@@ -53,7 +86,16 @@ class Layout(Value, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def label(self) -> str:
         shown = [axis for axis in AXES if axis != "cp" or self.cp > 1]
-        return " × ".join(f"{axis.upper()} {self.degree(axis)}" for axis in shown)
+        label = " × ".join(f"{axis.upper()} {self.degree(axis)}" for axis in shown)
+        if self.ep is None:
+            return label
+        sliced = f" × expert TP {self.expert_tp}" if self.degree("expert_tp") > 1 else ""
+        return f"{label}, EP {self.ep}{sliced}"
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The keys that apply, with their values."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 class Pins(Value, frozen=True, kw_only=True):
@@ -63,6 +105,8 @@ class Pins(Value, frozen=True, kw_only=True):
     cp: int | None = None
     pp: int | None = None
     dp: int | None = None
+    ep: int | None = None
+    expert_tp: int | None = None
     virtual_stages: int | None = None
     micro_batch: int | None = None
     zero: int | None = None

@@ -20,6 +20,7 @@ class LoadTest(Value, frozen=True, kw_only=True):
     tp: int | None = None
     cp: int | None = None
     pp: int | None = None
+    ep: int | None = None
     replicas: int | None = None
     layout_recorded: bool = False  # by the file, and not just stated in the job
     completed: int

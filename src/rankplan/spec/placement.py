@@ -1,9 +1,11 @@
 """Where every rank runs. Ranks are NumPy columns, never objects."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from rankplan.spec.layout import Axis, Layout, RankOrder
+from rankplan.spec.layout import EXPERT_AXES, GroupAxis, Layout, RankOrder
 from rankplan.spec.value import Value
 
 Ints = NDArray[np.int64]
@@ -27,17 +29,28 @@ class Placement(Value, frozen=True, kw_only=True, eq=False):
     host_of_rank: Ints  # indices into `hosts`
     gpu_of_rank: Ints
 
-    def coordinate(self, axis: Axis) -> Ints:
+    def coordinate(self, axis: GroupAxis) -> Ints:
         """Every rank's position on `axis`."""
-        ranks = np.arange(self.layout.gpus)
-        return ranks // self.layout.stride(axis, self.order) % self.layout.degree(axis)
+        groups = rank_groups(self.layout, self.order, (axis,))
+        position = np.empty(self.layout.gpus, dtype=np.int64)
+        position[groups] = np.arange(groups.shape[1])
+        return position
 
 
-def rank_groups(layout: Layout, order: RankOrder, axes: tuple[Axis, ...]) -> Ints:
-    """The ranks that differ only along `axes`: one group a row, each ascending."""
+def _along(
+    ranks: Ints, layout: Layout, order: tuple[GroupAxis, ...], axes: tuple[GroupAxis, ...]
+) -> Ints:
     slowest_first = order[::-1]
-    grid = np.arange(layout.gpus).reshape([layout.degree(axis) for axis in slowest_first])
+    grid = ranks.reshape([layout.degree(axis) for axis in slowest_first])
     outside = [at for at, axis in enumerate(slowest_first) if axis not in axes]
     inside = [at for at, axis in enumerate(slowest_first) if axis in axes]
-    size = int(np.prod([layout.degree(axis) for axis in axes]))
-    return grid.transpose(outside + inside).reshape(-1, size)
+    return grid.transpose(outside + inside).reshape(-1, math.prod(map(layout.degree, axes)))
+
+
+def rank_groups(layout: Layout, order: RankOrder, axes: tuple[GroupAxis, ...]) -> Ints:
+    """The ranks that differ only along `axes` of one grid: one group a row, each ascending."""
+    ranks = np.arange(layout.gpus)
+    if axes[0] not in EXPERT_AXES:
+        return _along(ranks, layout, order, axes)
+    stages = _along(ranks, layout, order, ("tp", "cp", "dp"))
+    return _along(stages, layout, (*EXPERT_AXES, "pp"), axes)

@@ -5,7 +5,7 @@ from typing import Literal
 from rankplan.spec.findings import Criterion
 from rankplan.spec.hardware import Link
 from rankplan.spec.job import Job, Policy
-from rankplan.spec.layout import Axis, Layout, RankOrder, Recompute
+from rankplan.spec.layout import GroupAxis, Layout, RankOrder, Recompute
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.placement import Binding, Placement
 from rankplan.spec.precision import Precision
@@ -31,6 +31,8 @@ class Candidate(Value, frozen=True, kw_only=True):
     cp: int
     pp: int
     dp: int
+    ep: int = 1
+    expert_tp: int | None = None  # null for a dense model
     unused_gpus: int
     domain: Domain
     weight_gib_per_gpu: float
@@ -40,7 +42,8 @@ class Candidate(Value, frozen=True, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout(tp=self.tp, cp=self.cp, pp=self.pp, dp=self.dp)
+        keys = {key: getattr(self, key, None) for key in Layout.__struct_fields__}
+        return Layout(**keys | {"ep": self.expert_tp and self.ep})  # type: ignore[arg-type]
 
 
 class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
@@ -107,10 +110,6 @@ class TrainingCandidate(Candidate, frozen=True, kw_only=True, tag="train", tag_f
     days: float | None = None  # for the token budget
     gpu_hours: float | None = None
 
-    @property
-    def layout(self) -> Layout:
-        return Layout(**{key: getattr(self, key) for key in Layout.__struct_fields__})
-
 
 class Calibration(Value, frozen=True, kw_only=True):
     """What the job's measured runs did to the predicted step times."""
@@ -134,6 +133,10 @@ class Assumptions(Value, frozen=True, kw_only=True):
     topology: str
     links: dict[str, Link]
     oversubscription: tuple[float, ...]
+    active_parameters: int | None = None
+    experts: int | None = None
+    experts_per_token: int | None = None
+    expert_imbalance: float | None = None
     engine: str | None = None
     engine_version: str | None = None
     runtime_version: str | None = None
@@ -151,7 +154,7 @@ class Assumptions(Value, frozen=True, kw_only=True):
 class Violation(Value, frozen=True, kw_only=True):
     """One group that reaches beyond its axis's boundary."""
 
-    axis: Axis
+    axis: GroupAxis
     boundary: Literal["nvlink_domain", "leaf"]
     group: dict[str, int]  # its coordinates on the other axes
     ranks: tuple[int, ...]
@@ -179,7 +182,7 @@ class LinkLoad(Value, frozen=True, kw_only=True):
 class Bottleneck(Value, frozen=True, kw_only=True):
     """The link that limits the axis whose traffic the step waits longest for."""
 
-    axis: Axis
+    axis: GroupAxis
     kind: str
     link: str
     exposed_s: float

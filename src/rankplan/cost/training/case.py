@@ -1,6 +1,5 @@
 """The inputs of the training formulas."""
 
-import msgspec
 import numpy as np
 
 from rankplan.cost import constants
@@ -62,9 +61,7 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     @classmethod
     def of(cls, layout: Layout) -> "Layouts":
         """One training layout, with all of its settings."""
-        values = msgspec.structs.asdict(layout) | {
-            "recompute": RECOMPUTES.index(layout.recompute or "none")
-        }
+        values = layout.stated | {"recompute": RECOMPUTES.index(layout.recompute or "none")}
         values["hybrid_sharding"] = bool(layout.hybrid_sharding)
         return cls(**{key: np.array([value]) for key, value in values.items()})
 

@@ -1,6 +1,6 @@
 """Plan a training job: search, select, place, explain."""
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from rankplan.cost.training.case import case_of
 from rankplan.cost.training.stages import stage_layers
@@ -41,7 +41,7 @@ def _candidate(job: Job, entry: Entry, top: Entry, field: Field) -> TrainingCand
     budget_s = training.token_budget / tokens_per_s if training.token_budget else None
     scale = step_s / entry.timed.step_s
     return TrainingCandidate(
-        **asdict(layout),
+        **layout.stated,
         unused_gpus=gpu_budget(job) - layout.gpus,
         domain=domain_of(layout, job.hardware.gpus_per_node),
         weight_gib_per_gpu=memory["weights"],
