@@ -29,7 +29,7 @@ def whole_job(
 
 
 def replicas(placement: Placement, cluster: Cluster) -> tuple[FailureDomain, ...]:
-    """Serving replicas are independent. Each has equally many GPUs on each of its nodes."""
+    """A replica has all ranks that step together, and equally many GPUs on each of its nodes."""
     hosts = _hosts_of_replicas(placement)
     nodes = [cluster.nodes[node] for node in placement.hosts.tolist()]
     seats = zip(*placement.gpu_of_rank.reshape(hosts.size, -1).T.tolist(), strict=True)
@@ -46,13 +46,13 @@ def replicas(placement: Placement, cluster: Cluster) -> tuple[FailureDomain, ...
 
 
 def _hosts_of_replicas(placement: Placement) -> Ints:
-    hosts = placement.host_of_rank.reshape(placement.layout.dp, -1)
+    hosts = placement.host_of_rank.reshape(placement.layout.replicas, -1)
     return hosts[:, :: int((hosts[0] == hosts[0, 0]).sum())]
 
 
 def worst_loss(placement: Placement, cluster: Cluster) -> dict[str, Loss]:
     """What serves after the worst loss of a GPU, a node and, if any is known, a leaf."""
-    hosts, total = _hosts_of_replicas(placement), placement.layout.dp
+    hosts, total = _hosts_of_replicas(placement), placement.layout.replicas
     nodes = [cluster.nodes[node] for node in placement.hosts.tolist()]
 
     def loss(what: str, stopped: int) -> Loss:

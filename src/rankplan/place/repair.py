@@ -15,7 +15,7 @@ from rankplan.place.scores import Traffic, best, score, traffic_of
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.place.training import Request
 from rankplan.spec.hardware import FreeNode, Hardware
-from rankplan.spec.placement import Ints, Placement
+from rankplan.spec.placement import Ints, Placement, rank_groups
 
 Gpus = tuple[int, ...]
 
@@ -126,16 +126,24 @@ def _mend_replica(
     return seats
 
 
+def _experts_on_nvlink(placement: Placement, fabric: Fabric) -> bool:
+    """Whether the plan's figures rest on expert groups that each lie in one NVLink domain."""
+    groups = rank_groups(placement.layout, placement.order, ("expert_tp", "ep"))
+    domains = fabric.domain_of_node[placement.hosts[placement.host_of_rank[groups]]]
+    return placement.layout.attention_dp > 1 and bool((domains == domains[:, :1]).all())
+
+
 def _fresh_replicas(
-    placement: Placement, unused: dict[int, Gpus], wanted: int, hardware: Hardware
+    placement: Placement, unused: dict[int, Gpus], wanted: int, fabric: Fabric
 ) -> list[list[Seat]]:
     """Whole replicas of the plan's shape on the GPUs that are left."""
     if not unused or not wanted:
         return []
     layout = placement.layout
-    hardware = replace(hardware, free=tuple(FreeNode(*each) for each in sorted(unused.items())))
+    free = tuple(FreeNode(*each) for each in sorted(unused.items()))
+    hardware = replace(fabric.hardware, free=free)
     pool = pool_of(build_fabric(hardware))
-    sites = replica_sites(hardware, pool, replace(layout, dp=1))
+    sites = replica_sites(hardware, pool, replace(layout, dp=layout.attention_dp))
     old = seats_of(placement, layout.replica_gpus)[0]
     if sites is None or sites.width != len(old[0][1]):
         return []
@@ -143,7 +151,9 @@ def _fresh_replicas(
         nodes = hardware.cluster.nodes
         if nodes[old[0][0]].nvlink_domain is not None:  # TP would leave NVLink
             return []
-    layout = replace(layout, dp=min(wanted, sites.room))
+    if not sites.ep_in_domain and _experts_on_nvlink(placement, fabric):
+        return []
+    layout = replace(layout, dp=min(wanted, sites.room) * layout.attention_dp)
     return seats_of(place_serving(sites, pool, layout, placement.order), layout.replica_gpus)
 
 
@@ -159,7 +169,7 @@ def mend_serving(placement: Placement, lost: Collection[int], fabric: Fabric) ->
                     unused[node] = tuple(sorted(set(unused.get(node, ())) ^ set(gpus)))
     gaps = [at for at, seats in enumerate(replicas) if not seats]
     unused = _unused(fabric.hardware, replicas)
-    fresh = _fresh_replicas(placement, unused, len(gaps), fabric.hardware)
+    fresh = _fresh_replicas(placement, unused, len(gaps), fabric)
     for at, seats in zip(gaps, fresh, strict=False):
         replicas[at] = seats
     for at in reversed(gaps[len(fresh) :]):  # the last replica takes the number, and no other moves
@@ -167,5 +177,5 @@ def mend_serving(placement: Placement, lost: Collection[int], fabric: Fabric) ->
         replicas.pop()
     if not replicas:
         return None
-    layout = replace(placement.layout, dp=len(replicas))
+    layout = replace(placement.layout, dp=len(replicas) * placement.layout.attention_dp)
     return placement_of([seat for seats in replicas for seat in seats], layout, placement.order)

@@ -1,5 +1,7 @@
 """Pack each serving replica into the fastest domain that holds it, and spread the replicas."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from rankplan.place.blocks import anywhere, join, single_nodes
@@ -10,6 +12,7 @@ from rankplan.spec.placement import Bools, Ints, Placement
 from rankplan.spec.value import Value
 
 Seat = tuple[int, ...]  # the GPUs that one replica takes on one node
+Seats = tuple[tuple[Seat, ...], ...]  # for each of the pool's gpu_sets, the fastest first
 
 
 class Sites(Value, frozen=True, kw_only=True, eq=False):
@@ -18,10 +21,11 @@ class Sites(Value, frozen=True, kw_only=True, eq=False):
     hardware: Hardware
     teams: Ints  # a row of positions in the pool for each team
     replicas: Ints  # that each team holds
-    seats: tuple[tuple[Seat, ...], ...]  # for each of the pool's gpu_sets, the fastest first
+    seats: Seats
     width: int  # a replica's GPUs on each of its nodes; engines need them equal
     tp_in_domain: bool  # a TP group stays in one node, or in an NVLink domain of several
     cp_in_domain: bool
+    ep_in_domain: bool  # likewise an expert group, with all of its attention DP ranks
 
     @property
     def room(self) -> int:
@@ -55,48 +59,75 @@ def _seats(free: Seat, hardware: Hardware, group: int, width: int) -> tuple[Seat
     return (*sorted(seats), *_cut(fullest_first, width))
 
 
-def _sites_of_width(
-    hardware: Hardware, pool: Pool, layout: Layout, width: int, group: int
+def _spans(layout: Layout, width: int) -> tuple[int, int, int, int]:
+    """The ranks packed as one for a TP group, a CP group, an expert group and a replica."""
+    stage = layout.tp * layout.cp
+    if layout.attention_dp == 1:
+        return layout.tp, stage, stage, layout.replica_gpus
+    # A node takes consecutive ranks, so an expert group brings the stages that share its nodes.
+    with_neighbours = max(stage, min(width, stage * layout.pp))
+    return layout.tp, stage, with_neighbours * layout.attention_dp, layout.replica_gpus
+
+
+def _in_rank_order(teams: Ints, spans: tuple[int, ...], width: int) -> Ints:
+    """Teams are packed expert group by expert group, but ranks run through PP before DP."""
+    _, stage, experts, replica = (max(ranks // width, 1) for ranks in spans)
+    packed = teams.reshape(len(teams), replica // experts, experts // stage, stage)
+    return packed.transpose(0, 2, 1, 3).reshape(teams.shape)
+
+
+def _sites_of_seats(
+    hardware: Hardware, pool: Pool, seats: Seats, spans: tuple[int, ...], kept: int
 ) -> Sites:
-    seats = tuple(_seats(free, hardware, group, width) for free in pool.gpu_sets)
+    """The first `kept` kinds of group are not split if some NVLink domain can hold one."""
+    width = next(len(each[0]) for each in seats if each)
     held = np.array([len(each) for each in seats])[pool.gpus]
     blocks = single_nodes(pool)[held > 0]
     in_domain: list[bool] = []
-    nodes = 1
-    for ranks in (layout.tp, layout.tp * layout.cp, layout.replica_gpus):
-        count = max(ranks // width // nodes, 1)
+    for kind, ranks in enumerate(spans):
+        count = max(ranks // width // blocks.shape[1], 1)
         inside, _ = join(blocks, count, [pool.levels[DOMAIN]])
         # Where NVLink can hold such groups, a few more replicas are not worth leaving it.
-        on_nvlink = (
-            len(inside) > 0 and all(in_domain) and (width % ranks == 0 or ranks % width == 0)
-        )
-        keep_inside = on_nvlink and nodes * count * width <= max(layout.tp * layout.cp, width)
+        on_nvlink = len(inside) > 0 and all(in_domain)
+        keep_inside = on_nvlink and kind < kept
         blocks = inside if keep_inside else join(blocks, count, anywhere(pool))[0]
-        in_domain.append(on_nvlink)
-        nodes *= count
+        in_domain.append(keep_inside or (on_nvlink and len(inside) == len(blocks)))
     return Sites(
         hardware=hardware,
-        teams=blocks,
+        teams=_in_rank_order(blocks, spans, width),
         replicas=held[blocks].min(axis=1),
         seats=seats,
         width=width,
         tp_in_domain=in_domain[0],
         cp_in_domain=in_domain[1],
+        ep_in_domain=in_domain[2],
     )
 
 
-def replica_sites(hardware: Hardware, pool: Pool, layout: Layout) -> Sites | None:
-    """Sites on as few nodes a replica as hold `layout.dp` of them; None if there are none."""
-    inner = (layout.tp, layout.tp * layout.cp)
+def _seatings(hardware: Hardware, pool: Pool, layout: Layout) -> Iterator[tuple[int, Seats]]:
+    """Each width that an engine can start, the widest first, with the seats that it gives."""
+    inner = [layout.tp, layout.tp * layout.cp]
+    if layout.attention_dp > 1:  # a DP rank has part of one node, or nodes of its own
+        inner.append(layout.tp * layout.cp * layout.pp)
     for width in range(min(layout.replica_gpus, hardware.gpus_per_node), 0, -1):
         lines_up = all(width % ranks == 0 or ranks % width == 0 for ranks in inner)
         if layout.replica_gpus % width == 0 and lines_up:
             fits_island = layout.tp <= max(map(len, hardware.islands)) and width % layout.tp == 0
             # A TP group leaves its NVLink island before it leaves its node.
             for group in (layout.tp, 1) if fits_island and len(hardware.islands) > 1 else (1,):
-                sites = _sites_of_width(hardware, pool, layout, width, group)
-                if sites.room >= layout.dp:
-                    return sites
+                seats = tuple(_seats(free, hardware, group, width) for free in pool.gpu_sets)
+                if any(seats):
+                    yield width, seats
+
+
+def replica_sites(hardware: Hardware, pool: Pool, layout: Layout) -> Sites | None:
+    """Sites on as few nodes a replica as hold `layout.replicas`; None if there are none."""
+    for width, seats in _seatings(hardware, pool, layout):
+        # Expert groups leave their NVLink domain only for replicas that the layout demands.
+        for kept in (3, 2) if layout.attention_dp > 1 else (2,):
+            sites = _sites_of_seats(hardware, pool, seats, _spans(layout, width), kept)
+            if sites.room >= layout.replicas:
+                return sites
     return None
 
 
@@ -151,7 +182,7 @@ def _spread(sites: Sites, pool: Pool, replicas: int) -> tuple[Ints, Ints]:
 
 
 def place_serving(sites: Sites, pool: Pool, layout: Layout, order: RankOrder) -> Placement:
-    team, seat = _spread(sites, pool, layout.dp)
+    team, seat = _spread(sites, pool, layout.replicas)
     positions = sites.teams[team]
     table = np.zeros((len(sites.seats), max(map(len, sites.seats)), sites.width), dtype=np.int64)
     for row, seats in enumerate(sites.seats):

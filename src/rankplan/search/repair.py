@@ -166,12 +166,13 @@ def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -
     layout, least, words = mended.layout, serving.objective.min_replicas, ""
     if layout.dp < old.layout.dp:
         words = " The last ones fill any gaps in the numbering."
-    if least and layout.dp < least:
-        serving = replace(serving, objective=replace(serving.objective, min_replicas=layout.dp))
-        words += f" The objective of {least} replicas is missed, and is lowered to {layout.dp}."
+    if least and (left := layout.replicas) < least:
+        serving = replace(serving, objective=replace(serving.objective, min_replicas=left))
+        words += f" The objective of {least} replicas is missed, and is lowered to {left}."
     serving = replace(serving, gpus=serving.gpus and layout.gpus)
     # To pin PP would waive the measurement that a pipeline still needs.
     pins = replace(job.pins, tp=layout.tp, cp=layout.cp, dp=layout.dp)
+    pins = replace(pins, ep=layout.ep, expert_tp=layout.expert_tp)
     for load, note in _loads(serving):
         outcome = plan_serving(replace(job, pins=pins, workload=load), load, mended)
         if outcome.placement is not None:
@@ -188,7 +189,7 @@ def _standing(outcome: Outcome, placement: Placement) -> Standing:
     )
     if not isinstance(chosen, TrainingCandidate):
         output = chosen.output_tokens_per_s if chosen else None
-        return replace(standing, replicas=placement.layout.dp, tokens_per_s=output)
+        return replace(standing, replicas=placement.layout.replicas, tokens_per_s=output)
     return replace(
         standing,
         step_time_s=chosen.step_time_s,
