@@ -36,7 +36,7 @@ class Framework(Value, frozen=True, kw_only=True):
     sequence_parallel_by_default: bool = False  # and only the user can turn it off
     context_exchange: Literal["ring", "all_to_all"] = "ring"
     has_ep: bool = False
-    # Under EP, whether experts may be sliced too. Where not, they are only sliced without EP.
+    # With has_ep, whether experts may be sliced too. Where not, EP must be at least TP.
     free_expert_tp: bool = False
     vocab_multiple: int = 1  # each TP rank's share of the vocabulary is padded to this
 

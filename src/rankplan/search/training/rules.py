@@ -4,17 +4,12 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rankplan.cost.training.case import Case, Layouts
+from rankplan.search.training.expert_rules import expert_rules
+from rankplan.search.training.rule import Rule
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.layout import AXES, RECOMPUTES
-from rankplan.spec.placement import Bools
-from rankplan.spec.value import Value
 
 _WITHOUT_FP8 = ("volta", "ampere")
-
-
-class Rule(Value, frozen=True, eq=False):
-    broken: Bools
-    message: str  # may name the fields of a Layout in braces
 
 
 def precision_fault(case: Case) -> str | None:
@@ -40,7 +35,10 @@ def _tensor_rules(case: Case, layouts: Layouts) -> list[Rule]:
         Rule(
             splits_heads & ~splits_kv, f"TP {{tp}} does not divide the {shape.kv_heads} KV heads."
         ),
-        Rule(shape.ffn_size % tp > 0, f"TP {{tp}} does not divide the MLP's {shape.ffn_size}."),
+        Rule(
+            (shape.ffn_size % tp > 0) & (shape.expert_layers < shape.layers),
+            f"TP {{tp}} does not divide the MLP's {shape.ffn_size}.",
+        ),
         Rule(
             layouts.sequence_parallel & (length % (tp * layouts.cp) > 0),
             f"Sequence parallelism needs TP {{tp}} × CP {{cp}} to divide {length} tokens.",
@@ -51,7 +49,7 @@ def _tensor_rules(case: Case, layouts: Layouts) -> list[Rule]:
 def _context_rules(case: Case, layouts: Layouts) -> list[Rule]:
     framework, length, kv_heads = case.framework, case.training.sequence_length, case.shape.kv_heads
     with_cp, ring = layouts.cp > 1, framework.context_exchange == "ring"
-    name = case.training.framework
+    name, reordered = case.training.framework, rank_order(case.training) != framework.order
     return [
         Rule(
             with_cp & (length % (layouts.cp * (2 if ring else 1)) > 0),
@@ -68,8 +66,8 @@ def _context_rules(case: Case, layouts: Layouts) -> list[Rule]:
             with_cp & framework.cp_stands_alone & (layouts.tp * layouts.pp > 1),
             f"{name} joins CP with neither TP nor PP.",
         ),
-        Rule(
-            with_cp & (layouts.pp > 1) & (rank_order(case.training) != framework.order),
+        Rule(  # an expert grid can make up for CP, and has a rule of its own
+            with_cp & (layouts.pp > 1) & (reordered and not case.shape.experts),
             f"{name} joins CP with a pipeline only in its default rank order.",
         ),
     ]
@@ -160,7 +158,7 @@ def _missing_features(case: Case, layouts: Layouts) -> list[Rule]:
 
 def start_rules(case: Case, layouts: Layouts) -> list[Rule]:
     kinds = (_tensor_rules, _context_rules, _schedule_rules, _sharding_rules, _missing_features)
-    return [rule for kind in kinds for rule in kind(case, layouts)]
+    return [rule for kind in (*kinds, expert_rules) for rule in kind(case, layouts)]
 
 
 def start_faults(rules: list[Rule], layouts: Layouts, row: int) -> list[str]:

@@ -8,7 +8,8 @@ from rankplan.cost.training.case import Case
 from rankplan.cost.training.memory import memory_gib, usable_gib
 from rankplan.place.seating import tp_stays_on_nvlink
 from rankplan.search.common import Site
-from rankplan.search.training.rules import Rule, start_faults, start_rules
+from rankplan.search.training.rule import Rule
+from rankplan.search.training.rules import start_faults, start_rules
 from rankplan.search.training.space import Space, busy_enough, space_of
 from rankplan.spec.job import Job
 from rankplan.spec.layout import Layout
