@@ -36,15 +36,11 @@ def read(tmp_path):
     return read
 
 
-def test_corpus_matches_transformers_or_is_refused(shared):
+def test_corpus_matches_transformers(shared):
     folder = shared / "corpus" / "models"
     rows = list(csv.DictReader((folder / "MANIFEST.csv").read_text().splitlines()))
     assert len(rows) >= 25
     for row in rows:
-        if "experts" in (folder / row["file"]).read_text():
-            with pytest.raises(InputError, match="mixture-of-experts"):
-                resolve_model(row["file"], folder)
-            continue
         model, _ = resolve_model(row["file"], folder)
         if "vision" in row["note"]:
             assert "left out: the vision tower (roughly 400M" in model.notes[0]

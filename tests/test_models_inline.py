@@ -62,7 +62,7 @@ def test_head_size_need_not_fill_the_hidden_size():
         ({"layers": 32, "heads": 32}, "no hidden_size, ffn_size, vocab_size"),
         (SIZES | {"kv_heads": 5}, "model.kv_heads"),
         (SIZES | {"heads": 24}, "model.heads.*head_size"),
-        (SIZES | {"experts": 8}, "model.experts.*mixture-of-experts"),
+        (SIZES | {"experts": 8}, "model.experts_per_token.*8 experts"),
     ],
 )
 def test_bad_input(keys, words):

@@ -30,7 +30,7 @@ def test_builtins_are_as_large_as_their_names_say():
 def test_builtins_match_real_configs(shared):
     folder = shared / "corpus" / "models"
     models = {n: m for n, m in builtin_models().items() if (folder / f"{n}.json").exists()}
-    assert len(models) >= 14
+    assert len(models) >= 22
     for name, model in models.items():
         assert model.shape == resolve_model(f"{name}.json", folder)[0].shape, name
 
@@ -76,7 +76,7 @@ def test_cached_snapshot_knows_its_commit(tmp_path):
     ("text", "words"),
     [
         ("lama-3.1-70b", r"Did you mean llama-3\.1-70b"),
-        ("mixtral-8x7b", "mixture-of-experts"),
+        ("mixtral-8x8b", "Did you mean mixtral-8x7b"),
         ("models/lama", "no such file"),
         ("nowhere/config.json", "no such file"),
         ("./a/b", "no such file"),

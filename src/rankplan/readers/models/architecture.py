@@ -10,9 +10,9 @@ from rankplan.spec.value import Value
 
 INLINE_REMEDY = (
     "Give the model inline: `parameters` alone, or `layers`, `hidden_size`, `heads`, `kv_heads`, "
-    "`ffn_size` and `vocab_size`."
+    "`ffn_size` and `vocab_size`. A mixture of experts needs those sizes, and `experts`, "
+    "`experts_per_token` and `expert_ffn_size`."
 )
-EXPERTS_REMEDY = "To size its weights alone, give the total as `parameters` and nothing else."
 
 _TEXT_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 _TOWERS = {
@@ -20,7 +20,9 @@ _TOWERS = {
     "visual": "vision tower",
     "audio_config": "audio encoder",
 }
-_EXPERT_KEYS = r"(moe_)?(n|num)_(local_|routed_)?experts"
+_EXPERT_KEYS = (
+    r"(moe_)?(n|num)_(local_|routed_|primary_|moe_)?experts|moe_experts|expert_(num|count)"
+)
 # Keys that change what a layer is, whatever the model_type says.
 _FOREIGN_KEYS = {
     "is_encoder_decoder": "an encoder",
@@ -28,7 +30,7 @@ _FOREIGN_KEYS = {
     "block_configs|num_key_value_heads_per_layer|ffn_multipliers": "layers that differ in size",
     "mamba_.*|ssm_.*|hybrid_override_pattern|state_size": "state-space layers",
     "linear_(conv|key|value|num)_.*|conv_L_cache": "linear-attention or convolution layers",
-    "kv_lora_rank": "latent attention",
+    "index_topk": "sparse attention",
     "num_kv_shared_layers|use_cla": "layers that share a KV cache",
 }
 # MPT's own code offers other kinds of block under these keys.
@@ -53,23 +55,38 @@ class Decoder(Value, frozen=True, kw_only=True):
 
 
 def find_decoder(config: Fields) -> Decoder:
-    fields, towers = config, _towers(config)
-    for key in _TEXT_KEYS:
-        if inner := fields.child(key):
-            fields, towers = inner, towers + _towers(inner)
+    levels = _levels(config)
+    fields, towers = levels[-1], [tower for level in levels for tower in _towers(level)]
     outer_type = config.text("model_type")
     model_type = fields.text("model_type")
     if fields is not config and not model_type:
         model_type = family_table().wrapped.get(outer_type or "")
     name = outer_type or model_type or "".join((config.names("architectures") or [])[:1])
-    _refuse_experts(fields, name)
     _refuse_foreign_layers(fields, name)
     known, notes = _known_type(fields, model_type, name)
     family = family_table().families[known]
+    _refuse_what_the_family_lacks(fields, family, name)
     if towers or family.left_out or fields is not config:
         parts = " and the ".join(dict.fromkeys(towers)) or family.left_out or "other parts"
         notes += (f"Only the language model is counted; left out: the {parts}.",)
-    return Decoder(fields=fields, family=family, model_type=known, notes=notes + _head_note(config))
+    notes += _head_note(config) + _prediction_note(fields)
+    return Decoder(fields=fields, family=family, model_type=known, notes=notes)
+
+
+def has_experts(config: Fields) -> bool:
+    """Of any config, whether or not it can be counted."""
+    fields = _levels(config)[-1]
+    family = family_table().families.get(fields.text("model_type") or "")
+    return bool(_experts_key(fields) or (family and family.has_experts))
+
+
+def _levels(config: Fields) -> list[Fields]:
+    """From the whole config down to its language model."""
+    levels = [config]
+    for key in _TEXT_KEYS:
+        if inner := levels[-1].child(key):
+            levels.append(inner)
+    return levels
 
 
 def _known_type(fields: Fields, model_type: str | None, name: str) -> tuple[str, tuple[str, ...]]:
@@ -89,23 +106,34 @@ def _known_type(fields: Fields, model_type: str | None, name: str) -> tuple[str,
             remedy=f"Check that it is the right file. {INLINE_REMEDY}",
         )
     raise UncountableError(
-        f"cannot count the {model_type or name!r:.80} architecture: not a known dense decoder",
+        f"cannot count the {model_type or name!r:.80} architecture: not a known decoder",
         place=f"{fields.prefix}model_type",
         remedy=INLINE_REMEDY,
     )
 
 
-def _refuse_experts(fields: Fields, name: str) -> None:
+def _experts_key(fields: Fields) -> str | None:
     nested = fields.values.get("ffn_config")
     for key, value in {**fields.values, **(nested if isinstance(nested, dict) else {})}.items():
         count = value[0] if isinstance(value, list) and value else value
         if re.fullmatch(_EXPERT_KEYS, key) and isinstance(count, int | float) and count > 1:
-            raise InputError(
-                f"{name!r:.80} is a mixture-of-experts model ({count} experts), "
-                "and only dense models are supported",
-                place=fields.prefix + key,
-                remedy=EXPERTS_REMEDY,
-            )
+            return key
+    return None
+
+
+def _refuse_what_the_family_lacks(fields: Fields, family: Family, name: str) -> None:
+    if not family.has_experts and (key := _experts_key(fields)):
+        raise uncountable(fields, name, key, "experts of an unknown kind")
+    if not family.has_latent and fields.values.get("kv_lora_rank"):
+        raise uncountable(fields, name, "kv_lora_rank", "latent attention of an unknown kind")
+
+
+def uncountable(fields: Fields, name: str, key: str, what: str) -> UncountableError:
+    return UncountableError(
+        f"cannot count the {name!r:.80} architecture: it has {what}",
+        place=fields.prefix + key,
+        remedy=INLINE_REMEDY,
+    )
 
 
 def _refuse_foreign_layers(fields: Fields, name: str) -> None:
@@ -121,12 +149,7 @@ def _refuse_foreign_layers(fields: Fields, name: str) -> None:
         if (child := fields.child(block)) and (kind := child.text(key)) not in (None, usual):
             foreign.append((f"{block}.{key}", f"{kind:.40} blocks"))
     if foreign:
-        key, what = foreign[0]
-        raise UncountableError(
-            f"cannot count the {name!r:.80} architecture: it has {what}",
-            place=fields.prefix + key,
-            remedy=INLINE_REMEDY,
-        )
+        raise uncountable(fields, name, *foreign[0])
 
 
 def _towers(fields: Fields) -> list[str]:
@@ -148,6 +171,12 @@ def _tower_size(tower: Fields) -> str:
         return ""
     count = int(float(f"{layers * hidden * (4 * hidden + 2 * ffn):.1g}"))
     return f" (roughly {describe_count(count)} parameters)"
+
+
+def _prediction_note(fields: Fields) -> tuple[str, ...]:
+    if fields.values.get("num_nextn_predict_layers") or fields.values.get("num_mtp_layers"):
+        return ("Multi-token prediction (MTP) layers are left out of the count, memory and time.",)
+    return ()
 
 
 def _head_note(config: Fields) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ class Family(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gated_mlp: bool
     layer: str
     outer: str
+    expert: str = ""
     layer_if: dict[str, str] = msgspec.field(default_factory=dict)
     outer_if: dict[str, str] = msgspec.field(default_factory=dict)
     sizes_if: dict[str, dict[str, int | str]] = msgspec.field(default_factory=dict)
@@ -27,6 +28,14 @@ class Family(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     sliding_if: str = ""
     left_out: str = ""
     aliases: tuple[str, ...] = ()
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.defaults
+
+    @property
+    def has_latent(self) -> bool:
+        return "kv_rank" in self.defaults
 
 
 class Table(Value, frozen=True, kw_only=True):

@@ -5,7 +5,9 @@ import itertools
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
+from rankplan.readers.models.experts import asks_for_experts, build_experts
 from rankplan.readers.models.section import (
+    EXPERT_LIMITS,
     REQUIRED_SIZES,
     ModelSection,
     describe_count,
@@ -32,6 +34,12 @@ def inline_model(section: ModelSection) -> tuple[Model, tuple[Default, ...]]:
     if not _missing(section):
         shape, defaults = _guess_shape(section, parameters)
         parameters = shape.parameters
+    elif key := asks_for_experts(section):
+        raise InputError(
+            f"a model with experts needs its whole shape: no {', '.join(_missing(section))}",
+            place=f"model.{key}",
+            remedy="Add those, or give `config`.",
+        )
     if parameters is None:
         raise InputError(
             f"too little is given to count the parameters: no {', '.join(_missing(section))}",
@@ -69,13 +77,20 @@ def defaults_of(shape: Shape, section: ModelSection, whys: dict[str, str]) -> tu
 
 
 def _missing(section: ModelSection) -> list[str]:
-    return [key for key in REQUIRED_SIZES if getattr(section, key) is None]
+    return [key for key in REQUIRED_SIZES if key not in _sizes(section)]
+
+
+def _sizes(section: ModelSection) -> dict[str, int]:
+    sizes = given_sizes(section)
+    if section.expert_ffn_size and not section.dense_layers:  # no layer has a plain MLP
+        sizes.setdefault("ffn_size", section.expert_ffn_size)
+    return sizes
 
 
 def _guess_shape(
     section: ModelSection, parameters: int | None
 ) -> tuple[Shape, tuple[Default, ...]]:
-    sizes = given_sizes(section)
+    sizes = _sizes(section)
     sizes.setdefault("kv_heads", sizes["heads"])
     if "head_size" not in sizes:
         sizes["head_size"] = derive_head_size(sizes["hidden_size"], sizes["heads"], "model.heads")
@@ -84,6 +99,8 @@ def _guess_shape(
         gated_mlp=section.gated_mlp is not False,
         tied_embeddings=bool(section.tied_embeddings),
     )
+    experts = build_experts(section, sizes | given_sizes(section, EXPERT_LIMITS), "model.{}".format)
+    usual = replace(usual, experts=experts)
     whys = {
         "kv_heads": "one for each head",
         "head_size": "hidden_size / heads",
@@ -93,7 +110,10 @@ def _guess_shape(
     shape = usual if parameters is None else _matching(usual, section, parameters)
     changed = [key for key in whys if getattr(shape, key) != getattr(usual, key)]
     whys |= dict.fromkeys(changed, "agrees with the given parameter count")
-    return shape, defaults_of(shape, section, whys)
+    defaults = defaults_of(shape, section, whys)
+    if experts and not section.expert_ffn_size:
+        defaults += (Default("model.expert_ffn_size", str(experts.ffn_size), "as ffn_size"),)
+    return shape, defaults
 
 
 def _matching(usual: Shape, section: ModelSection, parameters: int) -> Shape:

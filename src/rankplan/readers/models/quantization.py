@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from rankplan.errors import InputError
 from rankplan.readers.models.fields import Fields
 from rankplan.readers.models.section import MAX_WIDTH
-from rankplan.readers.models.unconverted import unconverted_share
+from rankplan.readers.models.unconverted import with_unconverted
 from rankplan.spec.model import Quantization, Shape
 from rankplan.spec.precision import Precision
 
@@ -41,9 +39,7 @@ def read_quantization(config: Fields, shape: Shape) -> Quantization | None:
     fields = fields.child("quantization") or fields  # ModelOpt nests it
     method = _method(fields)
     quantization = _READERS.get(method, _by_bits)(fields, method)
-    if quantization is None:
-        return None
-    return replace(quantization, unquantized_share=unconverted_share(fields, shape))
+    return with_unconverted(quantization, fields, shape) if quantization else None
 
 
 def _method(fields: Fields) -> str:

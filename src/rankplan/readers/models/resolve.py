@@ -7,17 +7,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
-from rankplan.readers.models.architecture import EXPERTS_REMEDY, UncountableError
+from rankplan.readers.models.architecture import UncountableError, has_experts
 from rankplan.readers.models.builtin import (
     builtin_by_hub_id,
     builtin_by_name,
     builtin_sources,
     nearest_builtins,
 )
+from rankplan.readers.models.fields import Fields
 from rankplan.readers.models.hf_config import model_from_config
 from rankplan.readers.models.hub import HubUnavailableError, hub_source
 from rankplan.readers.models.inline import inline_model, is_enough
 from rankplan.readers.models.section import (
+    EXPERT_LIMITS,
     ModelSection,
     given_parameters,
     given_sizes,
@@ -30,7 +32,6 @@ from rankplan.spec.value import Default
 
 _HUB_ID = r"(?:https://huggingface\.co/|hf://)?(\w[\w.-]{0,95})/(\w[\w.-]{0,95})/?"
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".safetensors", ".gguf", ".bin")
-_EXPERT_MODELS = r"mixtral|deepseek-?[vr]\d|gpt-?oss|llama-?4|kimi|moe|\d+x\d+b|-a\d+b"
 
 
 def resolve_model(section: str | ModelSection, folder: Path) -> tuple[Model, tuple[Default, ...]]:
@@ -38,7 +39,6 @@ def resolve_model(section: str | ModelSection, folder: Path) -> tuple[Model, tup
     if isinstance(section, str):
         is_count = parse_count(section) is not None and not _has_config(folder / section)
         section = ModelSection(parameters=section) if is_count else ModelSection(config=section)
-    _refuse_experts(section)
     if section.config is None:
         model, defaults = inline_model(section)
     else:
@@ -55,14 +55,10 @@ def builtin_models() -> dict[str, Model]:
     return {name: _from_source(base, ModelSection())[0] for name, (base, _) in sources}
 
 
-def _refuse_experts(section: ModelSection) -> None:
-    for key in ("experts", "experts_per_token", "expert_ffn_size"):
-        if (getattr(section, key) or 1) > 1:
-            raise InputError(
-                "mixture-of-experts models are not supported, only dense ones",
-                place=f"model.{key}",
-                remedy=EXPERTS_REMEDY,
-            )
+def _can_stand_in(section: ModelSection, source: Source) -> bool:
+    """Inline keys that say nothing of experts would turn a config that has them dense."""
+    says_experts = section.experts is not None
+    return is_enough(section) and (says_experts or not has_experts(Fields(source.config)))
 
 
 def _from_source(source: Source, section: ModelSection) -> tuple[Model, tuple[Default, ...]]:
@@ -70,13 +66,14 @@ def _from_source(source: Source, section: ModelSection) -> tuple[Model, tuple[De
     try:
         model, defaults = model_from_config(source.config, source.name, section)
     except InputError as error:
-        if not (isinstance(error, UncountableError) and is_enough(section)):
+        if not (isinstance(error, UncountableError) and _can_stand_in(section, source)):
             in_job = (error.place or "").startswith("model.")
             raise (error if in_job else error.within(file=source.file)) from None
         model, defaults = inline_model(section)
         notes += (f"Only the inline keys are used. The config: {error.problem}.",)
     else:
-        if changed := ", ".join(f"{key} {size}" for key, size in given_sizes(section).items()):
+        given = given_sizes(section) | given_sizes(section, EXPERT_LIMITS)
+        if changed := ", ".join(f"{key} {size}" for key, size in given.items()):
             notes += (f"The job sets {changed} over the config of {source.name}.",)
     model = replace(model, name=source.name, hub_id=source.hub_id, revision=source.revision)
     # A built-in's facts are complete: what it leaves to its class is known, not assumed.
@@ -106,9 +103,6 @@ def _find(text: str, revision: str | None, folder: Path) -> Source:
 
 def _missing(text: str) -> Source:
     problem = f"{text!r:.80} is not a file, a folder or a built-in model"
-    if re.search(_EXPERT_MODELS, text.lower()):
-        problem += ", and mixture-of-experts models are not supported"
-        raise InputError(problem, place="model", remedy=EXPERTS_REMEDY)
     remedy = "Give a config.json, a name such as llama-3.1-8b, a hub id, or a count such as 70B."
     raise InputError(problem, place="model", remedy=_suggestion(text) + remedy)
 

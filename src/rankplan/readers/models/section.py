@@ -1,6 +1,7 @@
 """The job file's `model` mapping."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -12,6 +13,7 @@ MIN_PARAMETERS = 10_000  # below this, somebody meant billions
 MAX_PARAMETERS = 1e15
 MAX_LAYERS = 4096
 MAX_HEADS = 65_536
+MAX_EXPERTS = 65_536
 MAX_WIDTH = 2**24
 SIZE_LIMITS = {
     "layers": MAX_LAYERS,
@@ -22,6 +24,13 @@ SIZE_LIMITS = {
     "ffn_size": MAX_WIDTH,
     "vocab_size": MAX_WIDTH,
 }
+EXPERT_LIMITS = {
+    "experts": MAX_EXPERTS,
+    "experts_per_token": MAX_EXPERTS,
+    "expert_ffn_size": MAX_WIDTH,
+    "shared_experts": MAX_EXPERTS,
+    "dense_layers": MAX_LAYERS,
+}
 REQUIRED_SIZES = ("layers", "hidden_size", "heads", "ffn_size", "vocab_size")
 
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
@@ -31,6 +40,7 @@ _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Count = Annotated[float, Meta(gt=0, le=MAX_PARAMETERS)]
 _Layers = Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
 _Heads = Annotated[int, Meta(ge=1, le=MAX_HEADS)]
+_Experts = Annotated[int, Meta(ge=0, le=MAX_EXPERTS)]
 _Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 
 
@@ -66,18 +76,26 @@ class ModelSection(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_o
         bool | None, Meta(description="Whether the output head shares the input embedding.")
     ] = None
     experts: Annotated[
-        _Heads | None, Meta(description="Experts in a layer. More than one is not supported.")
+        _Experts | None, Meta(description="Routed experts in a layer; 0 or 1 is a dense model.")
     ] = None
     experts_per_token: Annotated[
-        _Heads | None, Meta(description="Experts that each token visits. Not supported.")
+        _Experts | None, Meta(description="Routed experts that each token visits.")
     ] = None
     expert_ffn_size: Annotated[
-        _Width | None, Meta(description="One expert's inner width. Not supported.")
+        _Width | None, Meta(description="One expert's inner width; by default ffn_size.")
+    ] = None
+    shared_experts: Annotated[
+        _Experts | None,
+        Meta(description="Further experts of that width, which every token visits."),
+    ] = None
+    dense_layers: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_LAYERS)] | None,
+        Meta(description="How many of the first layers have a plain MLP in place of experts."),
     ] = None
 
 
-def given_sizes(section: ModelSection) -> dict[str, int]:
-    return {key: size for key in SIZE_LIMITS if (size := getattr(section, key)) is not None}
+def given_sizes(section: ModelSection, keys: Iterable[str] = SIZE_LIMITS) -> dict[str, int]:
+    return {key: size for key in keys if (size := getattr(section, key)) is not None}
 
 
 def parse_count(text: str) -> float | None:

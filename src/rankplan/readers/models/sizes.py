@@ -1,31 +1,46 @@
 """A decoder's Shape from its config, its family's class defaults and the job's own sizes."""
 
+import functools
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
-from rankplan.readers.models.architecture import Decoder, UncountableError
+from rankplan.readers.models.architecture import Decoder, UncountableError, uncountable
+from rankplan.readers.models.experts import build_experts
 from rankplan.readers.models.families import family_table
 from rankplan.readers.models.fields import Fields
 from rankplan.readers.models.section import (
+    EXPERT_LIMITS,
     MAX_LAYERS,
+    MAX_WIDTH,
     REQUIRED_SIZES,
     SIZE_LIMITS,
     ModelSection,
     given_sizes,
 )
-from rankplan.spec.model import Shape
+from rankplan.spec.model import Latent, Shape
 from rankplan.spec.value import Default
 
-_MAX_TOKENS = 2**40
+_LATENT_SIZES = ("query_rank", "kv_rank", "rope_size", "nope_size", "value_size")
+_EXPERT_SIZES = (*EXPERT_LIMITS, "shared_ffn_size")
+_LIMITS = SIZE_LIMITS | EXPERT_LIMITS | {"context": 2**40, "window": 2**40}
+_MAY_BE_NONE = ("experts", "shared_experts", "shared_ffn_size", "dense_layers", "query_rank")
 
 
 def read_shape(
     decoder: Decoder, section: ModelSection, tied: bool | None
 ) -> tuple[Shape, tuple[Default, ...]]:
     """`tied` is what the config says, if anything."""
-    sizes, defaulted = _sizes(decoder, section)
+    latent, latent_head_size = _latent(decoder, section)
+    sizes, defaulted = _sizes(decoder, section, latent_head_size)
+    expert_sizes = _expert_sizes(decoder, section, sizes["layers"])
+    place = functools.partial(_place, decoder, section)
+    experts = build_experts(section, sizes | expert_sizes, place)
+    for key in (*_LATENT_SIZES, *(_EXPERT_SIZES if experts else ())):
+        is_stated = _spelling(decoder.fields, key) or getattr(section, key, None) is not None
+        if key in decoder.family.defaults and not is_stated:
+            defaulted[key] = decoder.family.defaults[key]
     if tied is None and section.tied_embeddings is None:
         tied = defaulted["tied_embeddings"] = decoder.family.flags.get("tied", False)
     shape = Shape(
@@ -34,11 +49,15 @@ def read_shape(
         tied_embeddings=bool(tied if section.tied_embeddings is None else section.tied_embeddings),
         layer_vector_parameters=0,
         outer_parameters=0,
+        experts=experts,
+        latent=latent,
     )
     family = decoder.family
     window, sliding_layers = _sliding(decoder, shape.layers)
+    biases = _count(decoder, shape, family.expert, {})
     shape = replace(
         shape,
+        experts=replace(experts, vector_parameters=biases) if experts else None,
         layer_vector_parameters=_count(decoder, shape, family.layer, family.layer_if),
         outer_parameters=_count(decoder, shape, family.outer, family.outer_if),
         sliding_window=window if sliding_layers else None,
@@ -53,7 +72,9 @@ def read_size(decoder: Decoder, size: str) -> int | None:
     key = _spelling(decoder.fields, size)
     if key is None:
         return decoder.family.defaults.get(size)
-    return decoder.fields.size(key, SIZE_LIMITS.get(size, _MAX_TOKENS))
+    return decoder.fields.size(
+        key, _LIMITS.get(size, MAX_WIDTH), least=int(size not in _MAY_BE_NONE)
+    )
 
 
 def check_kv_heads(heads: int, kv_heads: int, place: str) -> None:
@@ -81,20 +102,75 @@ def _spelling(fields: Fields, size: str) -> str | None:
     return min(present, key=lambda key: fields.values[key] is None, default=None)
 
 
-def _sizes(decoder: Decoder, section: ModelSection) -> tuple[dict[str, int], dict[str, int]]:
+def _place(decoder: Decoder, section: ModelSection, size: str) -> str:
+    if getattr(section, size, None) is not None or (
+        size in EXPERT_LIMITS and not decoder.family.has_experts
+    ):
+        return f"model.{size}"
+    key = _spelling(decoder.fields, size) or family_table().spellings[size][0]
+    return decoder.fields.prefix + key
+
+
+def _latent(decoder: Decoder, section: ModelSection) -> tuple[Latent | None, int | None]:
+    """With the width of a query head, which these configs' own head_dim is not."""
+    if not decoder.family.has_latent:
+        return None, None
+    for key in given_sizes(section, ("kv_heads", "head_size")):
+        raise InputError(
+            "cannot be set for latent attention, where it follows from the config",
+            place=f"model.{key}",
+            remedy="Remove it.",
+        )
+    sizes = {key: read_size(decoder, key) or 0 for key in _LATENT_SIZES}
+    for key, size in sizes.items():
+        if not size and key not in _MAY_BE_NONE:
+            raise decoder.fields.wrong(family_table().spellings[key][0], "a size")
+    head_size = sizes.pop("nope_size") + sizes["rope_size"]
+    return Latent(**sizes), head_size
+
+
+def _expert_sizes(decoder: Decoder, section: ModelSection, layers: int) -> dict[str, int]:
+    """The config's sizes that its class reads, under the job's own."""
+    family, given = decoder.family, given_sizes(section, EXPERT_LIMITS)
+    if not family.has_experts or section.experts in (0, 1):
+        return given
+    keys = [key for key in _EXPERT_SIZES if key in family.defaults or key == "experts_per_token"]
+    sizes = {key: size for key in keys if (size := read_size(decoder, key)) is not None}
+    if "dense_layers" not in given:
+        sizes["dense_layers"] = _dense_layers(decoder, layers, sizes.get("dense_layers", 0))
+    return sizes | given
+
+
+def _dense_layers(decoder: Decoder, layers: int, first: int) -> int:
+    """A Shape can have them at the start alone."""
+    fields = decoder.fields
+    listed = fields.values.get("mlp_only_layers") or []
+    if not isinstance(listed, list) or not all(isinstance(layer, int) for layer in listed):
+        raise fields.wrong("mlp_only_layers", "a list of layer numbers")
+    dense = {*range(first), *(layer for layer in listed if 0 <= layer < layers)}
+    steps = ("decoder_sparse_step", "moe_layer_freq")
+    scattered = [key for key in steps if (fields.size(key, MAX_LAYERS) or 1) > 1]
+    scattered += ["mlp_only_layers"] * (dense != set(range(len(dense))))
+    if scattered:
+        what = "dense layers after layers with experts"
+        raise uncountable(fields, decoder.model_type, scattered[0], what)
+    return len(dense)
+
+
+def _sizes(
+    decoder: Decoder, section: ModelSection, latent_head_size: int | None
+) -> tuple[dict[str, int], dict[str, int]]:
     """All seven sizes, and those of them that are class defaults."""
     fields, family, given = decoder.fields, decoder.family, given_sizes(section)
+    if latent_head_size:
+        given["head_size"] = latent_head_size
     missing = [key for key in SIZE_LIMITS if key not in given]
     sizes = {key: size for key in missing if (size := read_size(decoder, key))}
     defaulted = {key: size for key, size in sizes.items() if not _spelling(fields, key)}
     if family.ffn_is_doubled and "ffn_size" in sizes:
         sizes["ffn_size"] = max(1, sizes["ffn_size"] // 2)
     sizes |= given
-
-    def place(size: str) -> str:
-        key = _spelling(fields, size) or family_table().spellings[size][0]
-        return f"model.{size}" if size in given else fields.prefix + key
-
+    place = functools.partial(_place, decoder, section)
     ratio = fields.ratio("expansion_ratio") or family.ffn_ratio
     if ratio and "hidden_size" in sizes:
         sizes.setdefault("ffn_size", max(1, int(ratio * sizes["hidden_size"])))
@@ -125,6 +201,8 @@ def _holds(decoder: Decoder, condition: str) -> bool:
 
 
 def _count(decoder: Decoder, shape: Shape, always: str, optional: Mapping[str, str]) -> int:
+    experts, latent = shape.experts, shape.latent
+    ranks = latent.query_rank + latent.kv_rank if latent else 0
     parts = {
         "norm": shape.hidden_size,
         "layernorm": 2 * shape.hidden_size,
@@ -134,6 +212,11 @@ def _count(decoder: Decoder, shape: Shape, always: str, optional: Mapping[str, s
         "qkv_bias": shape.query_size + 2 * shape.kv_size,
         "out_bias": shape.hidden_size,
         "mlp_bias": (shape.mlp_matrices - 1) * shape.ffn_size + shape.hidden_size,
+        "latent_norms": ranks,
+        "latent_bias": ranks + latent.rope_size if latent else 0,
+        "router_bias": experts.count if experts else 0,
+        "shared_gate": shape.hidden_size * shape.expert_layers // shape.layers,
+        "expert_bias": 2 * experts.ffn_size + shape.hidden_size if experts else 0,
         "head_bias": shape.vocab_size,
         "head_scalars": shape.heads,
         "scalar": 1,
@@ -157,9 +240,10 @@ def _sliding(decoder: Decoder, layers: int) -> tuple[int | None, int]:
     kinds = fields.names("layer_types") or fields.names("attention_layers")
     if kinds:
         slides = [kind in ("sliding_attention", "local") for kind in kinds]
-    elif family.sliding == "upper":
-        first = fields.size("max_window_layers", MAX_LAYERS, least=0)
-        return window, max(0, layers - (family.defaults["full_layers"] if first is None else first))
+    elif family.sliding in ("upper", "lower"):
+        edge = fields.size("max_window_layers", MAX_LAYERS, least=0)
+        lower = min(layers, family.defaults["window_layers"] if edge is None else edge)
+        return window, layers - lower if family.sliding == "upper" else (lower + 1) // 2
     else:
         slides = [letter == "L" for letter in _pattern(fields) or family.sliding]
     return window, sum(slides[layer % len(slides)] for layer in range(layers))

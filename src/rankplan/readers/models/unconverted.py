@@ -4,8 +4,10 @@ import fnmatch
 import re
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from rankplan.readers.models.fields import Fields
-from rankplan.spec.model import Shape
+from rankplan.spec.model import Quantization, Shape
 
 _LIST_KEYS = (
     "modules_to_not_convert",
@@ -15,37 +17,78 @@ _LIST_KEYS = (
     "llm_int8_skip_modules",
 )
 _STACKS = ("model.layers", "model.language_model.layers", "language_model.model.layers")
+_ROUTED = ("mlp.experts", "mlp.experts.0", "block_sparse_moe.experts.0")
+_SHARED = ("mlp.shared_experts", "mlp.shared_expert")
 _MAX_PATTERNS = 2000
 _MAX_REPEATS = 4
 
+_Matrices = list[tuple[tuple[str, ...], int]]  # the names that each goes by, and its parameters
 
-def unconverted_share(fields: Fields, shape: Shape) -> float:
+
+def with_unconverted(quantization: Quantization, fields: Fields, shape: Shape) -> Quantization:
     tests = [_matcher(fields, key, names) for key in _LIST_KEYS if (names := fields.names(key))]
     if dynamic := fields.child("dynamic"):  # GPTQModel marks exclusions with "-:"
         skipped = [f"re:{rule[2:]}" for rule in dynamic.values if rule.startswith("-:")]
         tests.append(_matcher(fields, "dynamic", skipped))
-    kept = sum(
-        size
-        for layer in range(shape.layers if tests else 0)
-        for names, size in _matrices(shape)
-        if any(test(f"{s}.{layer}.{name}") for test in tests for s in _STACKS for name in names)
-    )
-    return kept / (shape.layers * shape.layer_matrix_parameters)
+
+    def is_kept(layer: int, names: tuple[str, ...]) -> bool:
+        return any(test(f"{s}.{layer}.{name}") for test in tests for s in _STACKS for name in names)
+
+    plain = routed = plain_kept = routed_kept = 0
+    for layer in range(shape.layers):
+        others, experts = _matrices(shape, layer)
+        plain += sum(size for _, size in others)
+        routed += sum(size for _, size in experts)
+        plain_kept += sum(size for names, size in others if is_kept(layer, names))
+        routed_kept += sum(size for names, size in experts if is_kept(layer, names))
+    # The "mxfp4" method converts nothing but experts, whatever the lists say.
+    if routed and (plain_kept == plain or quantization.method == "mxfp4"):
+        return replace(quantization, experts_only=True, unquantized_share=routed_kept / routed)
+    return replace(quantization, unquantized_share=(plain_kept + routed_kept) / (plain + routed))
 
 
-def _matrices(shape: Shape) -> list[tuple[tuple[str, ...], int]]:
-    """A layer's matrices, each under its own name and those of fused or older layouts."""
-    query, kv, ffn = (
-        shape.hidden_size * width for width in (shape.query_size, shape.kv_size, shape.ffn_size)
-    )
+def _matrices(shape: Shape, layer: int) -> tuple[_Matrices, _Matrices]:
+    """What every token passes, and the routed experts, of which the first stands for all."""
+    experts = shape.experts
+    if not experts or layer < experts.dense_layers:
+        return _attention(shape) + _mlp(shape, ("mlp",), shape.ffn_size), []
+    shared = _mlp(shape, _SHARED, experts.shared_ffn_size)
+    return _attention(shape) + shared, _mlp(shape, _ROUTED, experts.count * experts.ffn_size)
+
+
+def _attention(shape: Shape) -> _Matrices:
+    """Each under its own name and those of fused or older layouts."""
+    hidden = shape.hidden_size
+    matrices: _Matrices = [(("o_proj",), hidden * shape.output_size)]
+    if latent := shape.latent:
+        up = shape.query_size - shape.heads * latent.rope_size + shape.output_size
+        matrices += [
+            (("q_a_proj",), hidden * latent.query_rank),
+            (("q_b_proj", "q_proj"), (latent.query_rank or hidden) * shape.query_size),
+            (("kv_a_proj_with_mqa",), hidden * latent.cached_size),
+            (("kv_b_proj",), latent.kv_rank * up),
+        ]
+    else:
+        widths = {"q_proj": shape.query_size, "k_proj": shape.kv_size, "v_proj": shape.kv_size}
+        matrices += [((name, "qkv_proj"), hidden * width) for name, width in widths.items()]
+    return _inside(("self_attn",), matrices)
+
+
+def _mlp(shape: Shape, modules: tuple[str, ...], width: int) -> _Matrices:
+    size = shape.hidden_size * width
+    matrices: _Matrices = [
+        (("gate_proj", "gate_up_proj", "w1"), size if shape.gated_mlp else 0),
+        (("up_proj", "gate_up_proj", "fc1", "w3"), size),
+        (("down_proj", "fc2", "w2"), size),
+    ]
+    return _inside(modules, matrices)
+
+
+def _inside(modules: tuple[str, ...], matrices: _Matrices) -> _Matrices:
     return [
-        (("self_attn.q_proj", "self_attn.qkv_proj"), query),
-        (("self_attn.k_proj", "self_attn.qkv_proj"), kv),
-        (("self_attn.v_proj", "self_attn.qkv_proj"), kv),
-        (("self_attn.o_proj",), query),
-        (("mlp.gate_proj", "mlp.gate_up_proj"), ffn if shape.gated_mlp else 0),
-        (("mlp.up_proj", "mlp.gate_up_proj", "mlp.fc1"), ffn),
-        (("mlp.down_proj", "mlp.fc2"), ffn),
+        (tuple(f"{module}.{name}" for module in modules for name in names), size)
+        for names, size in matrices
+        if size
     ]
 
 
