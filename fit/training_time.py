@@ -21,6 +21,8 @@ from rankplan.units import US
 
 TABLE = "training"
 FROM_COLLECTIVES = ("collective_start_us", "collective_ramp", "collective_ranks_exponent")
+FROM_EXPERTS = ("grouped_efficiency", "routing_passes", "expert_launch_us", "ep_hidden_share")
+DENSE_RUNS, EXPERT_RUNS = "training.csv", "training-moe.csv"
 
 
 def fit_collectives(shared):
@@ -60,7 +62,7 @@ def settings_of(job):
 class Runs:
     """The timed runs, stacked so that one pass of the formulas predicts many."""
 
-    def __init__(self, shared, table="training.csv"):
+    def __init__(self, shared, table):
         score = fitting.scorer(shared)
         rows = score.read_rows(shared / "measurements" / table)
         self.rows = [
@@ -68,7 +70,9 @@ class Runs:
         ]
         alike = defaultdict(list)
         for number, row in enumerate(self.rows):
-            for case, *rest in settings_of(read_job(score.job_for(row))):
+            # Benchmarks force the router to balance the experts.
+            job = read_job(score.job_for(row), {"train": {"expert_imbalance": 1}})
+            for case, *rest in settings_of(job):
                 # The formulas branch on these, so they cannot be arrays.
                 flags = replace(case.training, gpus=0, sequence_length=0, global_batch=0)
                 key = (
@@ -79,6 +83,7 @@ class Runs:
                     frozenset(rest[-1]),
                 )
                 alike[key].append([np.int64(number), case, *rest])
+        self.of_experts = table == EXPERT_RUNS
         self.batches = [fitting.stacked(batch) for batch in alike.values()]
         self.measured_s = np.array([row["step_time_s"] for row in self.rows])
         self.datasets = np.array([row["dataset"] for row in self.rows])
@@ -96,19 +101,25 @@ class Runs:
         firsts = np.searchsorted(numbers[order], np.arange(len(self.rows)))
         return np.minimum.reduceat(np.hstack(times_s)[:, order], firsts, axis=1)
 
-    def fit(self, fixed, used):
+    def fit(self, fixed, used=None):
+        used = np.ones(len(self.rows), dtype=bool) if used is None else used
+
         def log_errors(trial):
             return np.log(self.predict_s(trial) / self.measured_s)[:, used]
 
         kinds = [kinds_of(batch[1]) for batch in self.batches if used[batch[0]].any()]
         names = [name for name in constants.described(TABLE) if name not in fixed]
+        names = [name for name in names if (name in FROM_EXPERTS) == self.of_experts]
         free = fitting.unknowns(TABLE, kinds, names)
         return fitting.fit(TABLE, free, log_errors, fitting.set_weights(self.datasets[used]), fixed)
 
 
-def left_out_step_times(shared):
+def left_out_step_times(shared, table):
     """Each run's prediction by constants that were fitted without its data set."""
-    runs, fixed, found = Runs(shared), fit_collectives(shared), {}
+    runs, found = Runs(shared, table), {}
+    fixed = fit_collectives(shared)
+    if runs.of_experts:
+        fixed = Runs(shared, DENSE_RUNS).fit(fixed)
     for dataset in np.unique(runs.datasets):
         left_out = runs.datasets == dataset
         times_s = runs.predict_s(runs.fit(fixed, ~left_out))[0]
@@ -118,6 +129,7 @@ def left_out_step_times(shared):
 
 
 if __name__ == "__main__":
-    all_runs = Runs(fitting.SHARED)
-    best = all_runs.fit(fit_collectives(fitting.SHARED), np.ones(len(all_runs.rows), dtype=bool))
+    best = fit_collectives(fitting.SHARED)
+    for name in (DENSE_RUNS, EXPERT_RUNS):
+        best = Runs(fitting.SHARED, name).fit(best)
     fitting.write(TABLE, best, "training_time.py")

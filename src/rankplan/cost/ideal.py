@@ -10,11 +10,13 @@ from rankplan.cost.collectives import Rate, Route
 from rankplan.cost.fabric import island_link
 from rankplan.cost.flows import SENDS, shard_ranks
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.layout import Axis, Layout, RankOrder
+from rankplan.spec.layout import EXPERT_AXES, GroupAxis, Layout, RankOrder
 from rankplan.units import GB, US
 
+Axes = tuple[GroupAxis, ...]
 
-def _members(layout: Layout, order: RankOrder, axes: tuple[Axis, ...], gpus: int) -> int:
+
+def _members(layout: Layout, order: Axes, axes: Axes, gpus: int) -> int:
     """How many of a group's ranks lie among `gpus` consecutive ones."""
     members, room = 1, gpus
     for axis in order:
@@ -29,11 +31,13 @@ def ideal_rate(
 ) -> Rate:
     """`domain_gpus` is the size of the largest NVLink domain, or of a node if that is larger."""
     ranks = math.prod(layout.degree(axis) for axis in route.axes)
-    on_island = _members(layout, order, route.axes, hardware.island_gpus)
-    on_node = _members(layout, order, route.axes, hardware.gpus_per_node)
+    of_experts = route.axes[0] in EXPERT_AXES
+    grid: Axes = EXPERT_AXES if of_experts else order
+    on_island = _members(layout, grid, route.axes, hardware.island_gpus)
+    on_node = _members(layout, grid, route.axes, hardware.gpus_per_node)
     in_domain = on_node
     if domain_gpus > hardware.gpus_per_node:  # the host order may bring this axis innermost
-        first: RankOrder = ("tp", *(axis for axis in route.axes if axis != "tp"))
+        first: Axes = grid if of_experts else ("tp", *(axis for axis in route.axes if axis != "tp"))
         in_domain = max(on_node, _members(layout, first, route.axes, domain_gpus))
     if route.part != "all":
         shards = shard_ranks(layout, hardware)

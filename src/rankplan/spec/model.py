@@ -67,6 +67,10 @@ class Shape(Value, frozen=True, kw_only=True):
         return self.heads * self.latent.value_size if self.latent else self.query_size
 
     @property
+    def keys_and_values_size(self) -> int:
+        return self.kv_size + (self.output_size if self.latent else self.kv_size)
+
+    @property
     def latent_parameters(self) -> int:
         """A layer's projections down to the latents, which every TP rank holds whole."""
         latent = self.latent
@@ -111,6 +115,13 @@ class Shape(Value, frozen=True, kw_only=True):
         """The mean layer's, without its router and routed experts."""
         mlp = self.mlp_matrices * self.hidden_size * self.plain_ffn_size
         return self.attention_parameters + mlp
+
+    @property
+    def active_layer_parameters(self) -> float:
+        """The mean layer's that a token is multiplied by."""
+        chosen = self.experts.per_token * self.expert_parameters if self.experts else 0
+        routed = (self.router_parameters + chosen) * self.expert_layers / self.layers
+        return self.layer_matrix_parameters + routed
 
     @property
     def embedding_parameters(self) -> int:

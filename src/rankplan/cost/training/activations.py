@@ -4,7 +4,8 @@ import numpy as np
 
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.case import FULL, SELECTIVE, Case, Layouts
-from rankplan.cost.training.memory_facts import habits_of, keeps_fp8_copies
+from rankplan.cost.training.experts import expert_share, expert_tokens
+from rankplan.cost.training.memory_facts import FP32_BYTES, habits_of, keeps_fp8_copies
 from rankplan.spec.value import Value
 
 
@@ -20,22 +21,44 @@ def _has_dropout(case: Case) -> bool:
     return habits_of(case).dropout and not case.shape.gated_mlp
 
 
-def _saved_token_bytes(case: Case) -> tuple[int, int]:
+def _mlp_copies(case: Case) -> int:
+    return habits_of(case).gated_mlp_copies if case.shape.gated_mlp else 2
+
+
+def _routed_bytes(case: Case, layouts: Layouts) -> tuple[Num, Num]:
+    """What a layer's experts save, and the gradients that their backward pass holds beside it."""
+    shape, value_bytes = case.shape, case.value_bytes
+    if not shape.experts:
+        return 0, 0
+    tokens, ffn_size = expert_tokens(case, layouts), shape.experts.ffn_size / layouts.expert_tp
+    token_bytes = value_bytes * (shape.hidden_size + _mlp_copies(case) * ffn_size)
+    if keeps_fp8_copies(case):
+        token_bytes = token_bytes - shape.hidden_size - ffn_size
+    # The router's logits and probabilities.
+    scores = case.rank_tokens(layouts) / layouts.tp * shape.experts.count * 2 * FP32_BYTES
+    # A token's gradient is held on both sides of the exchange.
+    gradients = tokens * value_bytes * (2 * shape.hidden_size + (shape.mlp_matrices - 1) * ffn_size)
+    return expert_share(case) * (tokens * token_bytes + scores), gradients
+
+
+def _saved_token_bytes(case: Case) -> tuple[float, float]:
     """All but the attention scores: what only sequence parallelism splits, and what TP splits."""
-    shape = case.shape
+    shape, ffn_size = case.shape, case.shape.plain_ffn_size
     # Plain attention repeats K and V for each head that shares them.
-    kv_size = shape.kv_size if case.training.flash_attention else shape.query_size
-    mlp_copies = habits_of(case).gated_mlp_copies if shape.gated_mlp else 2
+    repeats = 1 if case.training.flash_attention else shape.heads / shape.kv_heads
+    keys_and_values = shape.keys_and_values_size * repeats
     # Each norm's input and output, and a one-byte mask for each dropout.
     outside = shape.hidden_size * (4 * case.value_bytes + 2 * _has_dropout(case))
-    attention = 2 * shape.query_size + 2 * kv_size
+    if shape.latent:  # each latent, before and after its norm
+        outside += 2 * case.value_bytes * (shape.latent.query_rank + shape.latent.kv_rank)
+    attention = shape.query_size + shape.output_size + keys_and_values
     if habits_of(case).copies_attention:
         # Without GQA, Q is a view that also keeps the first K and V alive.
-        attention += shape.query_size + 2 * kv_size * (shape.kv_heads == shape.heads)
-    inside = case.value_bytes * (attention + mlp_copies * shape.ffn_size)
+        attention += shape.query_size + keys_and_values * (shape.kv_heads == shape.heads)
+    inside = case.value_bytes * (attention + _mlp_copies(case) * ffn_size)
     if keeps_fp8_copies(case):
         # Each multiply saves its input in one byte. Attention still saves its own output.
-        return outside - 2 * shape.hidden_size, inside - shape.ffn_size + shape.query_size
+        return outside - 2 * shape.hidden_size, inside - ffn_size + shape.output_size
     return outside, inside
 
 
@@ -47,7 +70,9 @@ def _selective_bytes(case: Case, stream: Num, column: Num, linear: Num, scores: 
     if selective == "alternate_layers":
         return (stream + linear + scores) / 2
     # The input; the outputs of attention, and of the Q, V, gate and down projections.
-    return 2 * stream + column * (2 * shape.query_size + shape.kv_size + shape.ffn_size)
+    values_size = shape.keys_and_values_size - shape.kv_size
+    widths = shape.query_size + shape.output_size + values_size + shape.plain_ffn_size
+    return 2 * stream + column * widths
 
 
 def layer_activations(case: Case, layouts: Layouts) -> Activations:
@@ -57,16 +82,18 @@ def layer_activations(case: Case, layouts: Layouts) -> Activations:
     stream = outside_tokens * (shape.hidden_size * case.value_bytes)
     column = inside_tokens * case.value_bytes
     outside, inside = _saved_token_bytes(case)
-    linear = outside_tokens * outside + inside_tokens * inside
+    routed, routed_gradients = _routed_bytes(case, layouts)
+    linear = outside_tokens * outside + inside_tokens * inside + routed
     # The gradients in the MLP, less the tensor that the down projection has released by then.
-    gradients = column * (shape.mlp_matrices - 1) * shape.ffn_size + stream
+    gradients = column * (shape.mlp_matrices - 1) * shape.plain_ffn_size + stream
+    gradients = gradients + routed_gradients
     scores: Num = 0
     if not case.training.flash_attention:
         square = inside_tokens * (case.training.sequence_length * shape.heads)
         # The softmax; with dropout, also its mask and the masked copy.
         scores = square * (case.value_bytes + _has_dropout(case) * (case.value_bytes + 1))
         # The gradients on both sides of the softmax, when the MLP's tensors have gone.
-        released = column * shape.mlp_matrices * shape.ffn_size
+        released = column * shape.mlp_matrices * shape.plain_ffn_size
         gradients = np.maximum(gradients, 2 * case.value_bytes * square - released)
     whole = linear + scores
     selective = _selective_bytes(case, stream, column, linear, scores)

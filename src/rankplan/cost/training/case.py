@@ -7,7 +7,7 @@ from rankplan.cost.collectives import Num
 from rankplan.spec.frameworks import FRAMEWORKS, Framework
 from rankplan.spec.hardware import Gpu
 from rankplan.spec.job import Job, Training
-from rankplan.spec.layout import RECOMPUTES, Layout
+from rankplan.spec.layout import DEGREES, RECOMPUTES, Layout
 from rankplan.spec.model import Shape
 from rankplan.spec.placement import Bools, Ints
 from rankplan.spec.value import Value
@@ -39,6 +39,10 @@ class Constants(Value, frozen=True, kw_only=True):
     overlap_slowdown: Num
     pipeline_jitter: Num
     straggler_share: Num
+    grouped_efficiency: Num
+    routing_passes: Num
+    expert_launch_us: Num
+    ep_hidden_share: Num
 
 
 class Layouts(Value, frozen=True, kw_only=True, eq=False):
@@ -48,6 +52,9 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     cp: Ints
     pp: Ints
     dp: Ints
+    routed: Bools  # whether the model has experts; without, the next two are 1
+    ep: Ints
+    expert_tp: Ints
     virtual_stages: Ints
     micro_batch: Ints
     zero: Ints
@@ -62,7 +69,8 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     def of(cls, layout: Layout) -> "Layouts":
         """One training layout, with all of its settings."""
         values = layout.stated | {"recompute": RECOMPUTES.index(layout.recompute or "none")}
-        values["hybrid_sharding"] = bool(layout.hybrid_sharding)
+        values |= {axis: layout.degree(axis) for axis in DEGREES}
+        values |= {"hybrid_sharding": bool(layout.hybrid_sharding), "routed": bool(layout.ep)}
         return cls(**{key: np.array([value]) for key, value in values.items()})
 
     def take(self, rows: Ints | Bools) -> "Layouts":
@@ -70,6 +78,8 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
 
     def at(self, row: int) -> Layout:
         values = {key: getattr(self, key)[row].item() for key in self.__struct_fields__}
+        if not values.pop("routed"):
+            del values["ep"], values["expert_tp"]
         return Layout(**values | {"recompute": RECOMPUTES[values["recompute"]]})
 
 

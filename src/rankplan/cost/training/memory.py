@@ -5,13 +5,22 @@ import numpy as np
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.activations import Activations, layer_activations
 from rankplan.cost.training.case import Case, Layouts
+from rankplan.cost.training.experts import expert_shard_ranks
 from rankplan.cost.training.memory_facts import (
     FP32_BYTES,
     habits_of,
     keeps_fp8_copies,
     load_memory_facts,
 )
-from rankplan.cost.training.stages import Stage, layer_parameters, stage_parameters, telling_stages
+from rankplan.cost.training.stages import (
+    Held,
+    Stage,
+    outer_parameters,
+    plain_layer_parameters,
+    routed_layer_parameters,
+    stage_parameters,
+    telling_stages,
+)
 from rankplan.spec.frameworks import padded_vocab
 from rankplan.spec.value import Value
 from rankplan.units import GIB
@@ -29,10 +38,10 @@ class _Sizes(Value, frozen=True, kw_only=True, eq=False):
     layer_parameters: Num
     table_parameters: Num  # the embedding's, or the head's
     gradient_bytes: Num  # a parameter
-    # The shares of a stage's parameters for which the rank keeps each.
-    optimizer_share: Num
-    gradient_share: Num
-    weight_share: Num
+    # Whether the rank keeps only its shard of each.
+    shards_optimizer: Num
+    shards_gradients: Num
+    shards_weights: Num
 
 
 def _gradient_bytes(case: Case, layouts: Layouts) -> Num:
@@ -46,45 +55,51 @@ def _gradient_bytes(case: Case, layouts: Layouts) -> Num:
 
 
 def _sizes(case: Case, layouts: Layouts) -> _Sizes:
-    shard = 1 / case.shard_ranks(layouts)
-    vocab = padded_vocab(case.framework, case.shape.vocab_size, layouts.tp) / layouts.tp
+    shape, has_peers = case.shape, case.shard_ranks(layouts) > 1
+    if shape.experts:
+        has_peers |= expert_shard_ranks(case, layouts) > 1
+    vocab = padded_vocab(case.framework, shape.vocab_size, layouts.tp) / layouts.tp
     # In a pipeline, FSDP accumulates whole gradients and reduces them after the last micro-batch.
     stay_whole = (layouts.pp > 1) & habits_of(case).torch_fsdp
     return _Sizes(
         activations=layer_activations(case, layouts),
         micro_batches=case.micro_batches(layouts),
         logits=case.rank_tokens(layouts) * vocab,
-        layer_parameters=layer_parameters(case.shape, layouts),
-        table_parameters=case.shape.hidden_size * vocab,
+        layer_parameters=plain_layer_parameters(shape, layouts)
+        + routed_layer_parameters(shape, layouts),
+        table_parameters=shape.hidden_size * vocab,
         gradient_bytes=_gradient_bytes(case, layouts),
-        optimizer_share=np.where(layouts.zero >= 1, shard, 1),
-        gradient_share=np.where((layouts.zero >= 2) & ~stay_whole, shard, 1),
-        weight_share=np.where(layouts.zero == 3, shard, 1),
+        shards_optimizer=has_peers & (layouts.zero >= 1),
+        shards_gradients=has_peers & (layouts.zero >= 2) & ~stay_whole,
+        shards_weights=has_peers & (layouts.zero == 3),
     )
 
 
 def _standing_buffer_bytes(case: Case, layouts: Layouts, sizes: _Sizes) -> Num:
     habits = habits_of(case)
-    buckets = (sizes.optimizer_share < 1) * habits.bucket_elements * (1 + case.training.overlap)
+    buckets = sizes.shards_optimizer * habits.bucket_elements * (1 + case.training.overlap)
     # Transformer Engine hands autograd a stand-in gradient, and keeps one for each shape.
-    stand_ins = habits.transformer_engine * sizes.layer_parameters
+    one_expert = case.shape.expert_parameters / layouts.expert_tp
+    stand_ins = habits.transformer_engine * (
+        plain_layer_parameters(case.shape, layouts) + one_expert
+    )
     # Sequence parallelism gathers a multiply's whole input.
     gathered = (layouts.sequence_parallel & (layouts.tp > 1)) * case.rank_tokens(layouts)
     values = buckets + stand_ins + gathered * case.shape.hidden_size
     return values * case.value_bytes + load_memory_facts().allocator.workspace_gib * GIB
 
 
-def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> Parts:
+def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage, held: Held) -> Parts:
     """Weights and the optimizer's state, which a rank holds throughout the step."""
-    parameters = stage_parameters(case.shape, layouts, stage)
-    in_layers = stage.layers * sizes.layer_parameters
+    parameters, shard = held.total, held.sharded(case, layouts)
+    in_layers = parameters - outer_parameters(case.shape, layouts, stage)
     # ZeRO 3 has the layer at work whole, the next one, and the tables.
     gathered = parameters - in_layers + np.minimum(stage.layers, 2) * sizes.layer_parameters
-    kept_shard = parameters * sizes.weight_share
+    kept_shard = shard
     if habits_of(case).torch_fsdp:
         # The only shard is in fp32. Without mixed precision it is the weight itself.
         kept_shard = kept_shard * (case.value_bytes == FP32_BYTES)
-    weights = case.value_bytes * np.where(sizes.weight_share < 1, kept_shard + gathered, parameters)
+    weights = case.value_bytes * np.where(sizes.shards_weights, kept_shard + gathered, parameters)
     if keeps_fp8_copies(case):
         # Each matrix and its transpose. A sharded optimizer gathers them in place of 16-bit ones.
         weights = weights + 2 * in_layers * (layouts.zero == 0)
@@ -92,7 +107,7 @@ def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> P
     states = 2 if case.value_bytes == FP32_BYTES else 3
     return {
         "weights": weights,
-        "optimizer": states * FP32_BYTES * parameters * sizes.optimizer_share,
+        "optimizer": states * FP32_BYTES * np.where(sizes.shards_optimizer, shard, parameters),
     }
 
 
@@ -104,21 +119,21 @@ def _in_flight(layouts: Layouts, sizes: _Sizes, stage: Stage) -> Num:
     return np.minimum(np.where(chunks > 1, interleaved, behind + 1), sizes.micro_batches)
 
 
-def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> list[Parts]:
+def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage, held: Held) -> list[Parts]:
     """What comes and goes, at each moment of a step that can be the fullest."""
     habits, layer, value_bytes = habits_of(case), sizes.activations, case.value_bytes
-    parameters = stage_parameters(case.shape, layouts, stage)
+    parameters, shard = held.total, held.sharded(case, layouts)
     outputs = (not habits.frees_stage_output) * layouts.virtual_stages * layer.stream_bytes
     one_batch = stage.layers * layer.kept_bytes + outputs
     saved = one_batch * _in_flight(layouts, sizes, stage)
-    gradients = parameters * sizes.gradient_share * sizes.gradient_bytes
+    gradients = np.where(sizes.shards_gradients, shard, parameters) * sizes.gradient_bytes
     if habits.torch_ddp:
         gradients = gradients + parameters * value_bytes * (layouts.dp > 1)
     # FSDP frees gradients after each step, so a lone micro-batch's forward pass meets none.
     early = gradients * (sizes.micro_batches > 1) if habits.torch_fsdp else gradients
     # A whole layer's gradient, and the copy of the one before that is being reduced.
     unreduced = (
-        (sizes.gradient_share < 1) * sizes.layer_parameters * (value_bytes + sizes.gradient_bytes)
+        sizes.shards_gradients * sizes.layer_parameters * (value_bytes + sizes.gradient_bytes)
     )
     logits = stage.has_head * sizes.logits
     last_made = parameters if habits.accumulates_after_backward else sizes.table_parameters
@@ -136,7 +151,8 @@ def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> list[
         "gradients": gradients + unreduced + last_made * value_bytes,
         "activations": saved - one_batch / layouts.virtual_stages,
     }
-    in_step = {"gradients": gradients + parameters * sizes.optimizer_share * step_bytes}
+    updated = np.where(sizes.shards_optimizer, shard, parameters)
+    in_step = {"gradients": gradients + updated * step_bytes}
     return [in_loss, in_head, in_last_layer, after_backward, in_step]
 
 
@@ -152,10 +168,10 @@ def _fullest(choices: list[Parts]) -> Parts:
 def memory_gib(case: Case, layouts: Layouts) -> dict[str, Num]:
     """The parts of the peak on the stage whose peak is highest."""
     sizes = _sizes(case, layouts)
-    stages = [
-        _state_bytes(case, layouts, sizes, stage) | _fullest(_moments(case, layouts, sizes, stage))
-        for stage in telling_stages(case, layouts)
-    ]
+    stages = []
+    for stage in telling_stages(case, layouts):
+        known = case, layouts, sizes, stage, stage_parameters(case.shape, layouts, stage)
+        stages.append(_state_bytes(*known) | _fullest(_moments(*known)))
     parts = _fullest(stages) | {"buffers": _standing_buffer_bytes(case, layouts, sizes)}
     return {key: parts[key] / GIB for key in _PARTS}
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.case import Case, Layouts
+from rankplan.cost.training.experts import expert_shard_ranks, on_own_grid
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Shape
 from rankplan.spec.value import Value
@@ -55,7 +56,7 @@ def _split(case: Case, pp: int, virtual_stages: int) -> tuple[list[int], int]:
     if virtual_stages > 1 and (shape.layers + 2) % (pp * virtual_stages) == 0:
         return [each, *[each + 1] * (pp - 2), each], pp - 1
     attention = case.training.sequence_length * shape.query_size
-    head_layers = shape.embedding_parameters / (shape.layer_matrix_parameters + attention)
+    head_layers = shape.embedding_parameters / (shape.active_layer_parameters + attention)
     # Of the last stage's chunks, only the head's may go without a layer.
     least_last = min(max(virtual_stages - 1, 1), each)
     return _balanced_split(shape.layers, pp, head_layers, least_last), pp - 1
@@ -85,18 +86,55 @@ def telling_stages(case: Case, layouts: Layouts) -> tuple[Stage, Stage, Stage]:
     )
 
 
-def layer_parameters(shape: Shape, layouts: Layouts) -> Num:
-    """One layer's parameters on one TP rank."""
-    return shape.layer_matrix_parameters / layouts.tp + shape.layer_vector_parameters
+class Held(Value, frozen=True):
+    """Parameters on one rank, before any sharding over DP."""
+
+    plain: Num
+    routed: Num  # the experts', where those are on a grid of their own
+
+    @property
+    def total(self) -> Num:
+        return self.plain + self.routed
+
+    def sharded(self, case: Case, layouts: Layouts) -> Num:
+        """The rank's own part, under ZeRO."""
+        plain = self.plain / case.shard_ranks(layouts)
+        if not case.shape.experts:
+            return plain
+        return plain + self.routed / expert_shard_ranks(case, layouts)
 
 
-def stage_parameters(shape: Shape, layouts: Layouts, stage: Stage) -> Num:
-    """A stage's parameters on one TP rank, before any sharding over DP."""
+def plain_layer_parameters(shape: Shape, layouts: Layouts) -> Num:
+    """The mean layer's on one rank, without the routed experts."""
+    whole = shape.latent_parameters + shape.router_parameters + shape.layer_vector_parameters
+    return (shape.layer_matrix_parameters - shape.latent_parameters) / layouts.tp + whole
+
+
+def routed_layer_parameters(shape: Shape, layouts: Layouts) -> Num:
+    """The experts of one layer on one rank."""
+    if not shape.experts:
+        return 0
+    return np.ceil(shape.experts.count / layouts.ep) * shape.expert_parameters / layouts.expert_tp
+
+
+def outer_parameters(shape: Shape, layouts: Layouts, stage: Stage) -> Num:
+    """What a rank of the stage holds beside its layers."""
     shared = shape.tied_embeddings & (layouts.pp == 1)
     tables = stage.has_embedding * 1 + stage.has_head * ~shared
-    outer = tables * shape.embedding_parameters / layouts.tp
-    return (
-        stage.layers * layer_parameters(shape, layouts)
-        + outer
-        + stage.has_embedding * shape.outer_parameters
+    sliced = tables * shape.embedding_parameters / layouts.tp
+    return sliced + stage.has_embedding * shape.outer_parameters
+
+
+def stage_parameters(shape: Shape, layouts: Layouts, stage: Stage) -> Held:
+    plain = stage.layers * plain_layer_parameters(shape, layouts)
+    plain = plain + outer_parameters(shape, layouts, stage)
+    if not shape.experts:
+        return Held(plain, 0)
+    # Only the dense layers that are sure to be on this stage count as such: the first chunk's.
+    first_chunk = stage.has_embedding * (stage.layers // layouts.virtual_stages)
+    dense = np.minimum(first_chunk, shape.experts.dense_layers)
+    routed, apart = (
+        (stage.layers - dense) * routed_layer_parameters(shape, layouts),
+        on_own_grid(layouts),
     )
+    return Held(plain + routed * ~apart, routed * apart)

@@ -4,24 +4,27 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import astuple
 
 from rankplan.cost.collectives import Num, Protocol, Rates, Route, Transfer, transfer_s
 from rankplan.cost.training import compute
 from rankplan.cost.training.case import FULL, Case, Layouts
 from rankplan.cost.training.compute import PASSES, LayerTime, Pass
-from rankplan.cost.training.stages import Stage, stage_parameters, telling_stages
+from rankplan.cost.training.experts import expert_share
+from rankplan.cost.training.stages import Held, Stage, stage_parameters, telling_stages
 from rankplan.cost.training.transfers import (
     cp_transfers,
     dp_transfers,
+    ep_transfers,
     gradient_rounds,
     pp_transfers,
     tp_transfers,
 )
-from rankplan.spec.layout import Axis
+from rankplan.spec.layout import GroupAxis
 from rankplan.spec.value import Value
 from rankplan.units import US
 
-IN_PIPELINE = ("compute", "recompute", "tp", "cp", "launch", "pp")
+IN_LAYERS = ("compute", "recompute", "tp", "cp", "ep")
 # Host and GPU run side by side, so a pass takes the longer of their times. This norm rounds
 # that corner off, as the two are never in step for every kernel.
 LAUNCH_NORM = 4
@@ -39,7 +42,7 @@ class Work(Value, frozen=True, kw_only=True, eq=False):
 
     own_s: dict[str, Num]  # on the slowest stage
     host_s: Num  # to launch all of that
-    transfers: dict[Axis, list[Transfer]]
+    transfers: dict[GroupAxis, list[Transfer]]
     windows: dict[str, Window]
     bubble_share: Num  # idle time, over the slowest stage's busy time
     straggler_share: Num
@@ -92,6 +95,7 @@ def _windows(
     return {
         "matmuls": Window(micro_batches * own.total_s - attention_s, tp_share),
         "attention": Window(attention_s * (1 - 1 / layouts.cp), 1),
+        "layers": Window(micro_batches * own.total_s, case.constants.ep_hidden_share),
         "chunks": Window(micro_batches * own.forward_s, overlap),
         "forward": Window(
             np.where(layouts.zero == 3, micro_batches, 1) * own.forward_s, later_buckets
@@ -104,27 +108,31 @@ def work_of(case: Case, layouts: Layouts, stages: Sequence[Stage] | None = None)
     constants, micro_batches = case.constants, case.micro_batches(layouts)
     stages, layer = stages or telling_stages(case, layouts), compute.layer_time(case, layouts)
     slowest = _slowest(case, stages, layer, compute.head_time(case, layouts))
-    held = functools.reduce(np.maximum, (stage_parameters(case.shape, layouts, s) for s in stages))
+    each_holds = (astuple(stage_parameters(case.shape, layouts, stage)) for stage in stages)
+    held = Held(*(functools.reduce(np.maximum, kind) for kind in zip(*each_holds, strict=True)))
     layer_runs = micro_batches * slowest.layers
-    transfers: dict[Axis, list[Transfer]] = {
+    transfers: dict[GroupAxis, list[Transfer]] = {
         "tp": tp_transfers(case, layouts, layer_runs),
         "cp": cp_transfers(case, layouts, layer_runs),
         "pp": pp_transfers(case, layouts),
         "dp": dp_transfers(case, layouts, held, np.maximum(slowest.layers, 1)),
     }
+    if case.shape.experts:
+        transfers["ep"] = ep_transfers(case, layouts, layer_runs)
+    pass_us = constants.layer_launch_us + expert_share(case) * constants.expert_launch_us
     calls = sum(each.count for each in transfers["tp"]) * np.log2(layouts.tp)
     calls = calls + sum(each.count for each in transfers["cp"])
     passes = layer_runs * (PASSES + (layouts.recompute == FULL))
     blocking = ~(case.training.overlap & (layouts.virtual_stages > 1))
     nodes = np.maximum(layouts.tp * layouts.cp * layouts.pp * layouts.dp / case.gpus_per_node, 1)
-    updated = held / np.where(layouts.zero >= 1, case.shard_ranks(layouts), 1)
+    updated = np.where(layouts.zero >= 1, held.sharded(case, layouts), held.total)
     return Work(
         own_s={
             "compute": micro_batches * slowest.own.total_s,
             "recompute": layer_runs * layer.recompute_s,
             "optimizer": compute.optimizer_s(case, updated),
         },
-        host_s=(passes * constants.layer_launch_us + calls * constants.collective_launch_us) * US,
+        host_s=(passes * pass_us + calls * constants.collective_launch_us) * US,
         transfers={
             axis: [t for t in listed if np.any(t.count)] for axis, listed in transfers.items()
         },
@@ -161,9 +169,9 @@ def time_breakdown_s(work: Work, rates: Rates) -> dict[str, Num]:
     parts = dict(work.own_s)
     for axis, transfers in work.transfers.items():
         parts[axis] = _exposed_s(work, transfers, rates)
-    gpu_s = parts["compute"] + parts["recompute"] + parts["tp"] + parts["cp"]
+    gpu_s = sum(parts.get(key, 0) for key in IN_LAYERS)
     parts["launch"] = (gpu_s**LAUNCH_NORM + work.host_s**LAUNCH_NORM) ** (1 / LAUNCH_NORM) - gpu_s
-    in_pipeline_s = sum(parts[key] for key in IN_PIPELINE)
+    in_pipeline_s = gpu_s + parts["launch"] + parts["pp"]
     parts["bubble"] = work.bubble_share * in_pipeline_s
     return parts | {"stragglers": work.straggler_share * in_pipeline_s}
 

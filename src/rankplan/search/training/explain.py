@@ -3,6 +3,7 @@
 from collections import Counter
 
 from rankplan.plural import counted
+from rankplan.spec.layout import axis_name
 from rankplan.spec.plan import PlacementRecord, TrainingCandidate
 
 
@@ -21,7 +22,7 @@ def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
     words += f" under {leaves:,} {'leaf' if leaves == 1 else 'leaves'}" if leaves else ""
     if placed.violations:
         split = Counter(violation.axis for violation in placed.violations)
-        groups = " and ".join(counted(n, f"{axis.upper()} group") for axis, n in split.items())
+        groups = " and ".join(counted(n, f"{axis_name(axis)} group") for axis, n in split.items())
         words += f", with {groups} beyond the boundary"
     elif boundaries_known:
         words += ", with every group inside its boundary"
@@ -30,7 +31,7 @@ def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
 
 def _standing(candidates: list[TrainingCandidate], fastest_s: float) -> str:
     top = candidates[0]
-    passing = len({(each.tp, each.cp, each.pp, each.dp) for each in candidates if each.passes})
+    passing = len({each.layout.label for each in candidates if each.passes})
     words = f"is the fastest of the {passing} sets of degrees that pass"
     if passing == 1:
         words = "is the only set of degrees that passes"

@@ -8,17 +8,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankplan.cost.training.case import Case, Layouts
+from rankplan.cost.training.experts import on_own_grid
 from rankplan.search.common import divisors, gpu_budget, options
 from rankplan.spec.job import Job
-from rankplan.spec.layout import RECOMPUTES, Axis, Layout, Pins
+from rankplan.spec.layout import DEGREES, RECOMPUTES, Axis, Layout, Pins
 from rankplan.spec.placement import Bools, Ints
 from rankplan.spec.value import Value
 
 MOST_TP = 64
 MOST_CP = 128
 LEAST_TOKENS_A_CP_RANK = 1024
+LEAST_EXPERT_SLICE = 1536  # of an expert's width; thinner slices only add traffic
 MOST_MICRO_BATCH = 64
 MOST_VIRTUAL_STAGES = 16
+MOST_EMPTY_SHARE = 0.05  # of the places for layers in uneven chunks
 # A layout that leaves more GPUs idle than this is searched only when none uses more of them.
 MOST_IDLE_SHARE = 0.5
 
@@ -52,19 +55,51 @@ def _replica_shapes(job: Job, case: Case) -> Iterator[tuple[int, int, int]]:
     )
 
 
+def _expert_grids(job: Job, case: Case, tp: int) -> list[tuple[int, int]]:
+    """Pairs of EP and expert TP."""
+    experts, framework, pins = case.shape.experts, case.framework, job.pins
+    assert experts is not None
+
+    def slices(ep: int) -> list[int]:
+        if not framework.free_expert_tp:
+            return [tp if ep == 1 else 1]
+        return divisors(tp, max(experts.ffn_size // LEAST_EXPERT_SLICE, 1))
+
+    spreads = options(pins.ep, divisors(experts.count) if framework.has_ep else [1])
+    return [(ep, each) for ep in spreads for each in options(pins.expert_tp, slices(ep))]
+
+
+def _replicas(job: Job, case: Case) -> Iterator[Layout]:
+    """Every set of degrees but DP."""
+    for tp, cp, pp in _replica_shapes(job, case):
+        grids = _expert_grids(job, case, tp) if case.shape.experts else [(None, None)]
+        for ep, expert_tp in grids:
+            yield Layout(tp=tp, cp=cp, pp=pp, dp=1, ep=ep, expert_tp=expert_tp)
+
+
+def _whole_groups(layouts: list[Layout]) -> list[Layout]:
+    """Those whose expert groups fill a stage. If none do, all stay, to be refused in words."""
+    return [each for each in layouts if each.dp % each.attention_dp == 0] or layouts
+
+
 def degree_sets(job: Job, case: Case) -> list[Layout]:
     """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
     budget, exact, spare = gpu_budget(job), [], []
     micro_batches, rest = divmod(case.training.global_batch, job.pins.micro_batch or 1)
     batch_splits = divisors(case.training.global_batch if rest else micro_batches)
-    for tp, cp, pp in _replica_shapes(job, case):
-        most = budget // (tp * cp * pp)
+
+    @functools.cache
+    def widest_dp(most: int, unit: int) -> int:
+        splits = [split for split in batch_splits if split <= most]
+        return max(splits, key=lambda split: (split % unit == 0, split))
+
+    for replica in _replicas(job, case):
+        most = budget // replica.gpus
         if 0 < (job.pins.dp or 1) <= most:
-            dp = job.pins.dp or max(split for split in batch_splits if split <= most)
-            spare.append(Layout(tp=tp, cp=cp, pp=pp, dp=dp))
-            if tp * cp * pp * (job.pins.dp or most) == case.training.gpus:
-                exact.append(Layout(tp=tp, cp=cp, pp=pp, dp=job.pins.dp or most))
-    return exact or spare
+            spare.append(replace(replica, dp=job.pins.dp or widest_dp(most, replica.attention_dp)))
+            if replica.gpus * (job.pins.dp or most) == case.training.gpus:
+                exact.append(replace(replica, dp=job.pins.dp or most))
+    return _whole_groups(exact or spare)
 
 
 def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
@@ -80,7 +115,10 @@ def _virtual_stages(case: Case, pp: int) -> list[int]:
         return [1]
     layers = case.shape.layers
     counts = range(2, MOST_VIRTUAL_STAGES + 1)
-    return [1, *(v for v in counts if layers % (pp * v) == 0 or (layers + 2) % (pp * v) == 0)]
+    even = [v for v in counts if layers % (pp * v) == 0 or (layers + 2) % (pp * v) == 0]
+    if case.shape.experts and not even:  # all-to-alls overlap only in an interleaved pipeline
+        even = [v for v in counts if -(layers + 2) % (pp * v) <= MOST_EMPTY_SHARE * layers]
+    return [1, *even]
 
 
 def _schedules(case: Case, pins: Pins, degrees: list[Layout]) -> Ints:
@@ -123,7 +161,7 @@ def _hybrid_differs(case: Case, layouts: Layouts) -> Bools:
     """From plain sharding and from ZeRO 0, with every shard group inside a node."""
     shards = case.shard_ranks(layouts)
     least = 2 if 0 in case.framework.zero_stages else 1
-    between = (shards >= least) & (shards < layouts.dp * layouts.cp)
+    between = (shards >= least) & (shards < layouts.dp * layouts.cp) & ~on_own_grid(layouts)
     return np.asarray(between & (layouts.zero > 0) & (case.gpus_per_node % layouts.tp == 0))
 
 
@@ -132,13 +170,16 @@ def space_of(job: Job, case: Case) -> Space:
     outer, inner = _schedules(case, pins, degrees), _savings(case, pins)
     index, virtual_stages, micro_batch = np.repeat(outer.T, len(inner), axis=1)
     zero, hybrid, recompute = np.tile(inner.T, len(outer))
-    table = np.array([(each.tp, each.cp, each.pp, each.dp) for each in degrees])
-    tp, cp, pp, dp = (column[index] for column in table.T)
+    table = np.array([[each.degree(axis) for axis in DEGREES] for each in degrees])
+    tp, cp, pp, dp, ep, expert_tp = (column[index] for column in table.T)
     layouts = Layouts(
         tp=tp,
         cp=cp,
         pp=pp,
         dp=dp,
+        routed=np.full(len(index), bool(case.shape.experts)),
+        ep=ep,
+        expert_tp=expert_tp,
         virtual_stages=virtual_stages,
         micro_batch=micro_batch,
         zero=zero,

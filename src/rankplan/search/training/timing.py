@@ -1,5 +1,7 @@
 """Time every contender on an idealised fabric, then the best as really placed."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from msgspec.structs import astuple, replace
 
@@ -14,7 +16,7 @@ from rankplan.search.common import Site
 from rankplan.search.training.screen import Screened, contenders, first_of_each
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Policy, Training
-from rankplan.spec.layout import AXES, Layout
+from rankplan.spec.layout import DEGREES, EXPERT_AXES, Layout
 from rankplan.spec.placement import Floats, Ints, Placement
 from rankplan.spec.value import Value
 
@@ -41,18 +43,29 @@ class Timed(Value, frozen=True, kw_only=True, eq=False):
 
 def simplicity(layout: Layout) -> tuple[int, ...]:
     """Less is simpler."""
-    axes = sum(layout.degree(axis) > 1 for axis in AXES)
+    axes = sum(layout.degree(axis) > 1 for axis in DEGREES)
     return axes, layout.cp > 1, layout.pp, layout.virtual_stages or 1, bool(layout.hybrid_sharding)
+
+
+def _numbered(layouts: Iterable[Layout]) -> tuple[list[Layout], list[int]]:
+    seen: dict[Layout, int] = {}
+    numbers = [seen.setdefault(each, len(seen)) for each in layouts]
+    return list(seen), numbers
 
 
 def ideal_rates(job: Job, site: Site, work: Work, degrees: list[Layout], of_row: Ints) -> Rates:
     """`of_row` indexes `degrees` for each layout of `work`."""
     domain_gpus = int(np.bincount(site.pool.levels[0], site.pool.free_gpus).max())
     order = rank_order(job.workload)
+    # Many degree sets share one of their two grids, and so its rates.
+    dense = (replace(each, ep=None, expert_tp=None) for each in degrees)
+    folded = (replace(each, tp=1, cp=1, pp=1, dp=each.gpus // each.pp) for each in degrees)
+    grids = _numbered(dense), _numbered(folded)
 
     def column(route: Route) -> Rate:
-        rates = [ideal_rate(route, each, order, job.hardware, domain_gpus) for each in degrees]
-        return Rate(*np.array([astuple(rate) for rate in rates])[of_row].T)
+        distinct, of_degrees = grids[route.axes[0] in EXPERT_AXES]
+        rates = [ideal_rate(route, each, order, job.hardware, domain_gpus) for each in distinct]
+        return Rate(*np.array([astuple(rate) for rate in rates])[of_degrees][of_row].T)
 
     return {route: column(route) for route in work.routes}
 
