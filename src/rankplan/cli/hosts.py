@@ -17,6 +17,8 @@ _DEGREE = click.IntRange(1, 2**20)
 @click.option("--tp", metavar="N", type=_DEGREE, help="The tensor-parallel degree.")
 @click.option("--cp", metavar="N", type=_DEGREE, help="The context-parallel degree.  [default: 1]")
 @click.option("--pp", metavar="N", type=_DEGREE, help="The pipeline degree.  [default: 1]")
+@click.option("--ep", metavar="N", type=_DEGREE, help="The expert-parallel degree, if any.")
+@click.option("--expert-tp", metavar="N", type=_DEGREE, help="The ranks that slice one expert.")
 @click.option("--framework", metavar="NAME", help="A training framework or a serving engine.")
 @click.option("--rank-order", metavar="ORDER", help="Fastest axis first, such as tp-cp-pp-dp.")
 @click.option("--plan", metavar="PLAN", help="Take the degrees, fabric and prices from a plan.")
@@ -26,8 +28,8 @@ def hosts(
 ) -> None:
     """Print all of an allocation's hosts in rank order, one a line. It needs no model.
 
-    DP takes the GPUs that TP, CP and PP leave. Inside a Slurm job, --fabric, --nodes and
-    --gpus-per-node default to the job's own. Warnings go to standard error.
+    DP takes the GPUs that TP, CP and PP leave; EP takes none of its own. Inside a Slurm job,
+    --fabric, --nodes and --gpus-per-node default to the job's own. Warnings go to standard error.
 
     \b
     Example:
@@ -43,12 +45,13 @@ def hosts(
             raise InputError("is missing", place=flag, remedy="Give it, or give --plan.")
 
     from rankplan import api
-    from rankplan.readers.allocation import framework_order
+    from rankplan.readers.allocation import framework_order, with_experts
     from rankplan.spec.layout import Layout
 
     if plan is None:
         replica = Layout(tp=shape["tp"], cp=shape["cp"] or 1, pp=shape["pp"] or 1, dp=1)
         order = framework_order(shape["framework"], shape["rank_order"])
+        replica = with_experts(replica, shape["framework"], order, shape["ep"], shape["expert_tp"])
         found = api.order_allocation(fabric, nodes, shape["gpus_per_node"], replica, order)
     else:
         found = api.order_planned(plan, fabric, nodes, out)

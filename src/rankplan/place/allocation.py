@@ -25,6 +25,11 @@ _NOMINAL_BYTES = {
     Route("ring", ("dp",)): 2e9,
     Route("chain", ("pp",)): 1e9,
 }
+_NOMINAL_EXPERT_BYTES = {
+    Route("all_to_all", ("ep",)): 5e10,
+    Route("ring", ("expert_tp",)): 5e10,
+    Route("ring", ("expert_dp",)): 2e9,
+}
 
 
 def allocated(hardware: Hardware, cluster: Cluster, names: Sequence[str]) -> Hardware:
@@ -83,10 +88,11 @@ def on_granted_gpus(
 
 def request_by_rates(layout: Layout, order: RankOrder, policy: Policy) -> Request:
     """A request that needs no model: it prices the rate that each axis gets."""
-    routes = tuple(route for route in _NOMINAL_BYTES if layout.degree(route.axes[0]) > 1)
+    weights = _NOMINAL_BYTES | (_NOMINAL_EXPERT_BYTES if layout.ep else {})
+    routes = tuple(route for route in weights if layout.degree(route.axes[0]) > 1)
 
     def price(rates: Rates) -> Floats:
-        times = (_NOMINAL_BYTES[r] * rates[r].s_per_byte + rates[r].step_s for r in routes)
+        times = (weights[r] * rates[r].s_per_byte + rates[r].step_s for r in routes)
         return np.asarray(sum(times, np.zeros(1)))
 
     return Request(layout=layout, order=order, policy=policy, routes=routes, price=price)

@@ -1,4 +1,4 @@
-"""Pack nodes into nested blocks: TP groups into CP groups, and those into pipelines.
+"""Pack nodes into nested blocks: TP groups into CP and expert groups, and those into pipelines.
 
 A block is a row of positions in a Pool. Blocks are joined as low in the tree as they can be,
 and only what is left over goes up a level. That keeps as many blocks whole as the free nodes
@@ -19,6 +19,7 @@ class Step(Value, frozen=True):
 
     count: int
     level: int
+    else_leaf: bool = False  # whether, failing that, one leaf is still better than several
 
 
 def single_nodes(pool: Pool) -> Ints:
@@ -60,7 +61,10 @@ def choose(pool: Pool, steps: Sequence[Step], nodes: int, level: int = LEAF) -> 
     blocks, left_over = single_nodes(pool), []
     for step in steps:
         blocks, left = join(blocks, step.count, pool.levels[: step.level + 1])
-        left_over.append(left)
+        if step.else_leaf:
+            left_over += reversed(join(left, step.count, [pool.levels[LEAF]]))
+        else:
+            left_over.append(left)
     ids = pool.levels[level]
     chosen, opened = np.zeros(len(pool), dtype=bool), np.zeros(ids.max() + 1, dtype=bool)
     for kind in (blocks, *reversed(left_over)):

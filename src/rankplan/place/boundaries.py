@@ -1,78 +1,114 @@
-"""Which groups reach beyond their boundary: TP its NVLink domain, CP and PP their leaf."""
+"""Which groups reach beyond their boundary: TP its NVLink domain, CP and PP their leaf.
+
+An expert group's is the NVLink domain if the cluster has one as large, and else the leaf.
+"""
+
+from typing import Literal
 
 import numpy as np
 
 from rankplan.cost.fabric import Fabric, island_of_gpu
 from rankplan.cost.flows import Groups
-from rankplan.spec.layout import AXES, Axis
+from rankplan.spec.layout import AXES, GroupAxis, Layout
 from rankplan.spec.placement import Bools, Ints, Placement, rank_groups
 from rankplan.spec.plan import Violation
 
-BOUNDED_AXES: tuple[Axis, ...] = ("tp", "cp", "pp")  # innermost first; DP may go anywhere
+Boundary = Literal["nvlink_domain", "leaf"]
+
+# By priority; DP may go anywhere. "ep" stands for the whole expert group.
+BOUNDED_AXES: tuple[GroupAxis, ...] = ("tp", "ep", "cp", "pp")
+
+
+def spanned(axis: GroupAxis) -> tuple[GroupAxis, ...]:
+    """The axes along which the ranks of a bounded axis's group differ."""
+    return ("expert_tp", "ep") if axis == "ep" else (axis,)
+
+
+def group_ranks(layout: Layout, axis: GroupAxis) -> int:
+    return layout.expert_ranks if axis == "ep" else layout.degree(axis)
+
+
+def bounded_axes(layout: Layout) -> tuple[GroupAxis, ...]:
+    """Those with groups to keep whole. Experts that TP merely slices have none of their own."""
+    sliced = layout.ep == 1 and layout.expert_tp == layout.tp
+    axes = (axis for axis in BOUNDED_AXES if not (sliced and axis == "ep"))
+    return tuple(axis for axis in axes if group_ranks(layout, axis) > 1)
+
+
+def boundary_of(axis: GroupAxis, ranks: int, fabric: Fabric) -> Boundary:
+    if axis != "ep":
+        return "nvlink_domain" if axis == "tp" else "leaf"
+    islands = fabric.hardware.islands
+    nodes = int(np.bincount(fabric.domain_of_node).max()) if len(islands) == 1 else 1
+    return "nvlink_domain" if ranks <= nodes * max(map(len, islands)) else "leaf"
 
 
 def _differ(ids: Ints) -> Bools:
     return np.asarray((ids != ids[..., :1]).any(axis=-1))
 
 
-def _beyond(axis: Axis, group_nodes: Ints, fabric: Fabric) -> Bools:
+def beyond(boundary: Boundary, group_nodes: Ints, fabric: Fabric) -> Bools:
     """The last dimension lists one group's nodes. NVLink never touches the switches."""
     off_nvlink = _differ(fabric.domain_of_node[group_nodes])
-    if axis == "tp":
+    if boundary == "nvlink_domain":
         return off_nvlink
     # With no fabric at all there is no boundary to judge, and the plan says that instead.
     return off_nvlink & _differ(fabric.leaf_of_node[group_nodes]) & fabric.known.any()
 
 
-def count_split(axis: Axis, groups: Groups, fabric: Fabric, nodes: Ints) -> Ints:
-    """For each row of `nodes`, the groups along `axis` that are beyond their boundary."""
-    in_node = groups.split_in_node if axis == "tp" else 0
+def count_split(boundary: Boundary, groups: Groups, fabric: Fabric, nodes: Ints) -> Ints:
+    """For each row of `nodes`, the groups that are beyond the boundary."""
+    in_node = groups.split_in_node if boundary == "nvlink_domain" else 0
     if not _differ(groups.hosts).any():
         return np.full(len(nodes), np.sum(in_node))
-    beyond = _beyond(axis, nodes[:, groups.hosts], fabric)
-    return np.asarray(np.where(beyond, groups.copies, in_node).sum(axis=1))
+    hosts = groups.hosts[:, np.r_[True, np.diff(groups.hosts).any(axis=0)]]  # each host once
+    split = beyond(boundary, nodes[:, hosts], fabric)
+    return np.asarray(np.where(split, groups.copies, in_node).sum(axis=1))
 
 
-def _reach(axis: Axis, nodes: list[int], fabric: Fabric) -> str:
-    if axis == "tp":
+def _reach(boundary: Boundary, nodes: list[int], fabric: Fabric) -> str:
+    if boundary == "nvlink_domain":
         return "leaves its NVLink domain"
     cluster_nodes = fabric.hardware.cluster.nodes
     leaves = dict.fromkeys(next(iter(cluster_nodes[node].switches), "") for node in nodes)
     return "spans " + ", ".join(leaf or "nodes of unknown position" for leaf in leaves)
 
 
-def _axis_violations(axis: Axis, placement: Placement, fabric: Fabric) -> list[Violation]:
-    ranks = rank_groups(placement.layout, placement.order, (axis,))
+def _axis_violations(axis: GroupAxis, placement: Placement, fabric: Fabric) -> list[Violation]:
+    ranks = rank_groups(placement.layout, placement.order, spanned(axis))
     nodes = placement.hosts[placement.host_of_rank[ranks]]
-    beyond = _beyond(axis, nodes, fabric)
-    if axis == "tp":
-        beyond |= _differ(island_of_gpu(fabric.hardware)[placement.gpu_of_rank[ranks]])
-    if not beyond.any():
+    boundary = boundary_of(axis, ranks.shape[1], fabric)
+    split = beyond(boundary, nodes, fabric)
+    if boundary == "nvlink_domain":
+        split |= _differ(island_of_gpu(fabric.hardware)[placement.gpu_of_rank[ranks]])
+    if not split.any():
         return []
-    others = [other for other in AXES if other != axis]
-    where = np.stack([placement.coordinate(other)[ranks[beyond, 0]] for other in others], axis=1)
-    ranks, nodes = ranks[beyond], nodes[beyond]
+    grid: tuple[GroupAxis, ...] = ("pp", "expert_dp") if axis == "ep" else AXES
+    others = [other for other in grid if other != axis]
+    where = np.stack([placement.coordinate(other)[ranks[split, 0]] for other in others], axis=1)
+    ranks, nodes = ranks[split], nodes[split]
     # Neighbouring groups are mostly on the same nodes, and share their names.
     fresh = np.r_[True, (nodes[1:] != nodes[:-1]).any(axis=1)]
     names = [node.name for node in fabric.hardware.cluster.nodes]
     described = [
-        (tuple(dict.fromkeys(map(names.__getitem__, on))), _reach(axis, on, fabric))
+        (tuple(dict.fromkeys(map(names.__getitem__, on))), _reach(boundary, on, fabric))
         for on in nodes[fresh].tolist()
     ]
     rows = zip(ranks.tolist(), (np.cumsum(fresh) - 1).tolist(), where.tolist(), strict=True)
+    name = "expert" if axis == "ep" else axis.upper()
     return [
         Violation(
             axis=axis,
-            boundary="nvlink_domain" if axis == "tp" else "leaf",
+            boundary=boundary,
             group=dict(zip(others, at, strict=True)),
             ranks=tuple(members),
             nodes=described[kind][0],
-            message=f"The {axis.upper()} group of rank {members[0]} {described[kind][1]}.",
+            message=f"The {name} group of rank {members[0]} {described[kind][1]}.",
         )
         for members, kind, at in rows
     ]
 
 
 def violations(placement: Placement, fabric: Fabric) -> tuple[Violation, ...]:
-    split_axes = (axis for axis in BOUNDED_AXES if placement.layout.degree(axis) > 1)
-    return tuple(each for axis in split_axes for each in _axis_violations(axis, placement, fabric))
+    axes = bounded_axes(placement.layout)
+    return tuple(each for axis in axes for each in _axis_violations(axis, placement, fabric))

@@ -4,6 +4,8 @@ A replica is a grid of nodes with a CP group in each row and a pipeline in each 
 leaves hold too few whole rows, all of those are used, and the rest are made of spare nodes. A
 replica with k such rows, and whole rows from one leaf, still has a whole column for every k spare
 nodes of that leaf. Which leaves get the split rows is a knapsack problem.
+
+Where an expert group is wider than a CP group, it is the row, and comes here as `cp`.
 """
 
 import numpy as np

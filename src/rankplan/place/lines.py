@@ -20,7 +20,7 @@ def _line(traffic: Traffic) -> Ints:
     seating = traffic.seating
     first_rank = np.cumsum(traffic.host_gpus) - traffic.host_gpus
     replica = first_rank // seating.layout.stride("dp", seating.order) % seating.layout.dp
-    return np.argsort(replica, kind="stable")
+    return np.argsort(replica // seating.layout.attention_dp, kind="stable")
 
 
 def _worth(traffic: Traffic, line: Ints) -> Floats:
@@ -28,7 +28,7 @@ def _worth(traffic: Traffic, line: Ints) -> Floats:
     place, hosts = np.argsort(line), len(line)
     whole, weight = np.zeros((hosts + 1, hosts + 1)), float(hosts + 1)
     for axis in reversed(BOUNDED_AXES[1:]):
-        if groups := traffic.groups.get((axis,)):
+        if groups := traffic.groups.get(axis):
             on_line = place[groups.hosts]
             np.add.at(whole, (on_line.min(axis=1), on_line.max(axis=1) + 1), weight * groups.copies)
             weight *= groups.copies.sum() + 1

@@ -1,15 +1,18 @@
 """Host orders worth pricing. Generation only: `scores` decides between them."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric
 from rankplan.place.blocks import Step, arrange, choose
+from rankplan.place.boundaries import boundary_of
 from rankplan.place.columns import whole_columns
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
-from rankplan.place.seating import host_extents
+from rankplan.place.seating import expert_hosts, host_extents
 from rankplan.spec.layout import AXES, Layout, RankOrder
 from rankplan.spec.placement import Ints
 from rankplan.spec.value import Value
@@ -25,19 +28,48 @@ class Packing(Value, frozen=True, eq=False):
     steps: tuple[Step, ...]
 
 
-def _packings(layout: Layout, order: RankOrder, width: int) -> Iterator[Packing]:
+def _row_steps(grid: Layout, experts: Step) -> tuple[Step, ...]:
+    """From single hosts to a row: the fewest hosts of a stage with whole groups of every kind."""
+    wanted = (Step(grid.tp, DOMAIN), experts, Step(grid.tp * grid.cp, LEAF))
+    nested = {math.lcm(*(each.count for each in wanted)): Step(1, LEAF)}  # by their hosts
+    for each in reversed(wanted):  # of two that do not nest, the one of higher priority stays
+        nested = {
+            n: step for n, step in nested.items() if max(n, each.count) % min(n, each.count) == 0
+        }
+        nested[each.count] = each
+    sizes = sorted(nested)
+    return tuple(
+        replace(nested[n], count=n // inner) for inner, n in itertools.pairwise([1, *sizes])
+    )
+
+
+def _rows(layout: Layout, order: RankOrder, width: int, fabric: Fabric) -> tuple[Step, ...]:
+    """No steps where groups and hosts do not line up."""
+    if (grid := host_extents(layout, order, width)) is None:
+        return ()
+    on_nvlink = boundary_of("ep", layout.expert_ranks, fabric) == "nvlink_domain"
+    hosts = expert_hosts(layout, order, width) or 1
+    return _row_steps(grid, Step(hosts, DOMAIN if on_nvlink else LEAF, else_leaf=on_nvlink))
+
+
+def _packings(
+    layout: Layout, order: RankOrder, width: int, row: tuple[Step, ...]
+) -> Iterator[Packing]:
     """Tiles of some stages by many replicas: from whole pipelines down to single stages."""
     extents, hosts = host_extents(layout, order, width), np.arange(-(-layout.gpus // width))
     # Where groups and hosts do not line up, a host goes by its first rank.
     grid, index = (extents, hosts) if extents else (layout, hosts * width)
     tp, cp, pp, dp = (index // grid.stride(axis, order) % grid.degree(axis) for axis in AXES)
+    together = layout.attention_dp  # the DP positions in a row
+    if extents:
+        together = math.prod(step.count for step in row) // (grid.tp * grid.cp)
     for stages in range(grid.pp, 0, -1):
         if grid.pp % stages == 0 and (stages == grid.pp or grid.dp > 1):
-            positions = np.lexsort((tp, cp, pp % stages, dp, pp // stages))
-            steps = (Step(grid.tp, DOMAIN), Step(grid.cp, LEAF), Step(stages, LEAF))
+            positions = np.lexsort((tp, cp, dp, pp % stages, dp // together, pp // stages))
+            steps = (*row, Step(stages, LEAF))
             yield Packing(positions, steps if extents else ())
             if extents and stages == 1 and grid.pp > 1:
-                yield Packing(positions, (*steps, Step(grid.dp, LEAF)))
+                yield Packing(positions, (*steps, Step(grid.dp // together, LEAF)))
 
 
 def _fewest_switches(pool: Pool, hosts: int) -> Iterator[Pool]:
@@ -61,7 +93,8 @@ def _widest_uplinks(pool: Pool, fabric: Fabric, hosts: int) -> Iterator[Pool]:
 
 def host_orders(layout: Layout, order: RankOrder, width: int, pool: Pool, fabric: Fabric) -> Ints:
     """One order a row, of nodes that each take `width` ranks."""
-    packings, hosts = list(_packings(layout, order, width)), -(-layout.gpus // width)
+    inner = _rows(layout, order, width, fabric)
+    packings, hosts = list(_packings(layout, order, width, inner)), -(-layout.gpus // width)
     pools = [pool]
     if hosts < len(pool):
         pools += _fewest_switches(pool, hosts)
@@ -73,10 +106,12 @@ def host_orders(layout: Layout, order: RankOrder, width: int, pool: Pool, fabric
         (min(len(tried), max(MOST_ENTRIES // hosts, len(packings))), hosts), dtype=np.int64
     )
     for row, (part, level, packing) in zip(orders, tried, strict=False):
-        steps = [Step(step.count, min(step.level, level)) for step in packing.steps]
+        steps = [replace(step, level=min(step.level, level)) for step in packing.steps]
         row[packing.positions] = arrange(choose(part, steps, hosts, level), steps)
     found = list(orders)
-    grid = host_extents(layout, order, width)
-    if grid and (nodes := whole_columns(pool, grid)) is not None:
-        found.append(nodes[np.argsort(packings[0].positions)])
+    if grid := host_extents(layout, order, width):
+        across = math.prod(step.count for step in inner) // grid.tp
+        grid = replace(grid, cp=across, dp=grid.cp * grid.dp // across)
+        if (nodes := whole_columns(pool, grid)) is not None:
+            found.append(nodes[np.argsort(packings[0].positions)])
     return np.array(list({each.tobytes(): each for each in found}.values()))

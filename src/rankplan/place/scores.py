@@ -9,9 +9,9 @@ from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
 from rankplan.cost.flows import Flows, Groups, Seating, flows_of, groups_along
 from rankplan.cost.traffic import rate_of, sum_by
-from rankplan.place.boundaries import BOUNDED_AXES, count_split
+from rankplan.place.boundaries import BOUNDED_AXES, boundary_of, bounded_axes, count_split, spanned
 from rankplan.spec.job import Policy
-from rankplan.spec.layout import Axis
+from rankplan.spec.layout import GroupAxis
 from rankplan.spec.placement import Floats, Ints
 from rankplan.spec.value import Value
 
@@ -26,14 +26,14 @@ class Traffic(Value, frozen=True, kw_only=True, eq=False):
 
     seating: Seating
     host_gpus: Ints
-    groups: dict[tuple[Axis, ...], Groups]
+    groups: dict[GroupAxis, Groups]  # of the bounded axes, and DP
     flows: dict[Route, Flows]
 
 
 class Scores(Value, frozen=True, kw_only=True, eq=False):
     """One entry, or column, a host order."""
 
-    split: Ints  # a row for each of BOUNDED_AXES
+    split: Ints  # the rows of `_ranked_split`
     time_s: Floats
     switches: Ints  # a row for each tier, leaves first
     ring_entries: Floats  # how often DP rings enter a switch
@@ -44,12 +44,14 @@ class Scores(Value, frozen=True, kw_only=True, eq=False):
 
 def traffic_of(seating: Seating, routes: Iterable[Route], fabric: Fabric) -> Traffic:
     routes, hardware = tuple(routes), fabric.hardware
-    wanted = [(axis,) for axis in (*BOUNDED_AXES, "dp") if seating.layout.degree(axis) > 1]
+    wanted = bounded_axes(seating.layout)
+    if seating.layout.dp > 1:
+        wanted += ("dp",)
     along = functools.cache(lambda axes, part: groups_along(seating, axes, hardware, part))
     return Traffic(
         seating=seating,
         host_gpus=np.bincount(seating.host_of_rank),
-        groups={axes: along(axes, "all") for axes in wanted},
+        groups={axis: along(spanned(axis), "all") for axis in wanted},
         flows={each: flows_of(each, along(each.axes, each.part), hardware) for each in routes},
     )
 
@@ -63,7 +65,7 @@ def rates_of(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Rates:
 
 def _ring_entries(traffic: Traffic, switches: list[Ints]) -> Floats:
     entries = np.zeros(len(switches[0]))
-    if rings := traffic.groups.get(("dp",)):
+    if rings := traffic.groups.get("dp"):
         for ids in switches:
             visited = ids[:, rings.hosts]
             entries += (visited != np.roll(visited, 1, axis=2)).sum(axis=2) @ rings.copies
@@ -74,9 +76,19 @@ def split_groups(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Ints:
     """A row for each of BOUNDED_AXES, and a column for each order."""
     split = np.zeros((len(BOUNDED_AXES), len(nodes)), dtype=np.int64)
     for row, axis in enumerate(BOUNDED_AXES):
-        if groups := traffic.groups.get((axis,)):
-            split[row] = count_split(axis, groups, fabric, nodes)
+        if groups := traffic.groups.get(axis):
+            boundary = boundary_of(axis, groups.hosts.shape[1], fabric)
+            split[row] = count_split(boundary, groups, fabric, nodes)
     return split
+
+
+def _ranked_split(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Ints:
+    """With a row after EP's for the expert groups that do not even stay in a leaf."""
+    split, row = split_groups(traffic, fabric, nodes), BOUNDED_AXES.index("ep")
+    far = split[row]
+    if far.any():
+        far = count_split("leaf", traffic.groups["ep"], fabric, nodes)
+    return np.vstack([split[: row + 1], far, split[row + 1 :]])
 
 
 def _least(keys: Iterable[Ints | Floats], count: int) -> Ints:
@@ -88,7 +100,7 @@ def _least(keys: Iterable[Ints | Floats], count: int) -> Ints:
 
 def least_split(traffic: Traffic, fabric: Fabric, nodes: Ints) -> Ints:
     """The rows of `nodes` that `boundaries` would go on to time."""
-    return _least(split_groups(traffic, fabric, nodes), len(nodes))
+    return _least(_ranked_split(traffic, fabric, nodes), len(nodes))
 
 
 def score(traffic: Traffic, fabric: Fabric, nodes: Ints, price: Price) -> Scores:
@@ -98,7 +110,7 @@ def score(traffic: Traffic, fabric: Fabric, nodes: Ints, price: Price) -> Scores
         for ids, tier in zip(switches, fabric.tiers, strict=True)
     ]
     return Scores(
-        split=split_groups(traffic, fabric, nodes),
+        split=_ranked_split(traffic, fabric, nodes),
         time_s=np.broadcast_to(price(rates_of(traffic, fabric, nodes)), len(nodes)),
         switches=np.array(used),
         ring_entries=_ring_entries(traffic, switches),

@@ -28,18 +28,26 @@ class Seats(Value, frozen=True, eq=False):
         return np.array([len(gpus) for gpus in self.gpus], dtype=np.int64)[self.pool.gpus]
 
 
-def _whole_groups(free: Gpus, islands: tuple[Gpus, ...], tp: int) -> Gpus:
-    """The free GPUs, less those that would cut a TP group in two."""
+def _whole_groups(free: Gpus, islands: tuple[Gpus, ...], ranks: int) -> Gpus:
+    """The free GPUs, less those that would cut a group of so many ranks in two."""
     parts = [[gpu for gpu in free if gpu in island] for island in islands]
-    parts = parts if tp <= max(map(len, islands)) else [list(free)]
-    return tuple(sorted(gpu for part in parts for gpu in part[: len(part) - len(part) % tp]))
+    parts = parts if ranks <= max(map(len, islands)) else [list(free)]
+    return tuple(sorted(gpu for part in parts for gpu in part[: len(part) - len(part) % ranks]))
+
+
+def _usable(hardware: Hardware, pool: Pool, layout: Layout) -> list[Gpus]:
+    """Whole expert and TP groups if there are enough, else whole TP groups, else all GPUs."""
+    nodes_with = np.bincount(pool.gpus, minlength=len(pool.gpu_sets))
+    both = math.lcm(layout.tp, layout.expert_ranks)
+    for ranks in (both, layout.tp) if layout.tp < both <= hardware.island_gpus else (layout.tp,):
+        usable = [_whole_groups(free, hardware.islands, ranks) for free in pool.gpu_sets]
+        if nodes_with @ [len(gpus) for gpus in usable] >= layout.gpus:
+            return usable
+    return list(pool.gpu_sets)
 
 
 def seats_of(hardware: Hardware, pool: Pool, layout: Layout) -> Seats:
-    nodes_with = np.bincount(pool.gpus, minlength=len(pool.gpu_sets))
-    usable = [_whole_groups(free, hardware.islands, layout.tp) for free in pool.gpu_sets]
-    if nodes_with @ [len(gpus) for gpus in usable] < layout.gpus:
-        usable = list(pool.gpu_sets)
+    usable = _usable(hardware, pool, layout)
     width = min(max(map(len, usable)), layout.gpus)
     seats = Seats(pool, tuple(gpus[:width] for gpus in usable), width)
     if len(usable) == 1:
@@ -102,6 +110,17 @@ def host_extents(layout: Layout, order: RankOrder, width: int) -> Layout | None:
             return None
         extents[axis], room = -(-degree // room), max(room // degree, 1)
     return Layout(tp=extents["tp"], cp=extents["cp"], pp=extents["pp"], dp=extents["dp"])
+
+
+def expert_hosts(layout: Layout, order: RankOrder, width: int) -> int | None:
+    """The fewest hosts of a stage that hold whole expert groups; None if it has no such runs."""
+    grid = host_extents(layout, order, width)
+    if grid is None:
+        return None
+    stage_hosts = grid.gpus // grid.pp
+    per_host = -(-layout.gpus // (layout.pp * stage_hosts))
+    hosts = math.lcm(layout.expert_ranks, per_host) // per_host
+    return None if stage_hosts % hosts else hosts
 
 
 def _stay_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout, ranks: int) -> bool:

@@ -21,7 +21,7 @@ from rankplan.place.scores import (
     score,
     traffic_of,
 )
-from rankplan.place.seating import Seats, bundles, host_extents, seated, seats_of
+from rankplan.place.seating import Seats, bundles, expert_hosts, host_extents, seated, seats_of
 from rankplan.spec.job import Policy
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.placement import Ints, Placement
@@ -70,10 +70,16 @@ def _is_optimal(
     width = int(traffic.host_gpus[0])
     if fabric.nvlink_spans_nodes or not host_extents(request.layout, request.order, width):
         return False
+    if expert_hosts(request.layout, request.order, width) is None:
+        return False
     unblocked = replace(fabric, hardware=replace(fabric.hardware, oversubscription=()))
     least_s = request.price(rates_of(traffic, unblocked, hosts[None]))[0]
     # With CP groups split as well as PP's, or under `fastest`, other orders may split fewer.
-    exact = not own.split[1:].all() if request.policy == "boundaries" else not own.split.any()
+    # The same holds of pipelines that are split beside expert groups.
+    *inner, pipelines = own.split[1:, 0]
+    exact = (
+        not (any(inner) and pipelines) if request.policy == "boundaries" else not own.split.any()
+    )
     return bool(exact and own.time_s[0] <= least_s * (1 + EQUALLY_FAST))
 
 

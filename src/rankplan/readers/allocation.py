@@ -1,9 +1,12 @@
 """An allocation: from the command line, or else from the Slurm job that this runs in."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.hostlist import expand, parse_cpu_list
@@ -13,9 +16,9 @@ from rankplan.readers.topology import parse_cluster, read_cluster, split_hosts
 from rankplan.readers.topology.live import TIME_LIMIT_S, tool_output
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
-from rankplan.spec.frameworks import ENGINE_ORDERS, FRAMEWORKS
+from rankplan.spec.frameworks import DP_OUTERMOST, ENGINE_ORDERS, FRAMEWORKS
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.layout import RankOrder
+from rankplan.spec.layout import Layout, RankOrder
 
 _NODE_LIST = "SLURM_JOB_NODELIST"
 _GPU_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
@@ -127,3 +130,30 @@ def framework_order(framework: str, asked: str | None) -> RankOrder:
             remedy=f"Give {' or '.join(spelled)}.",
         )
     return spelled[key]
+
+
+def with_experts(
+    dense: Layout, framework: str, order: RankOrder, ep: int | None, expert_tp: int | None
+) -> Layout:
+    """An expert TP that is not given is the one that the framework would take."""
+    if ep is None:
+        if expert_tp is not None:
+            raise InputError("needs --ep", place="--expert-tp", remedy="Give both.")
+        return dense
+    trainer = next((each for name, each in FRAMEWORKS.items() if name == framework), None)
+    if trainer is None:  # an engine slices experts over the TP ranks that EP leaves
+        return replace(dense, ep=ep, expert_tp=expert_tp or dense.tp // math.gcd(dense.tp, ep))
+    if not trainer.has_ep:
+        others = " or ".join(name for name, each in FRAMEWORKS.items() if each.has_ep)
+        problem = f"rankplan knows no expert groups of {framework}"
+        raise InputError(problem, place="--ep", remedy=f"Remove it, or use {others}.")
+    usual = dense.tp if trainer.free_expert_tp or ep == 1 else 1
+    layout = replace(dense, ep=ep, expert_tp=expert_tp or usual)
+    if order == DP_OUTERMOST and dense.pp > 1 and layout.expert_ranks != dense.tp * dense.cp:
+        raise InputError(
+            f"with PP, Megatron takes this order only if EP × expert TP ({layout.expert_ranks:,}) "
+            f"equals TP × CP ({dense.tp * dense.cp:,})",
+            place="--rank-order",
+            remedy="Remove it: the hosts' order keeps pipelines together without it.",
+        )
+    return layout

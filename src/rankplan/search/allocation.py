@@ -1,5 +1,6 @@
 """The rank order of an allocation's hosts, from bare degrees or from a plan."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +18,7 @@ from rankplan.place.allocation import (
     rewired,
 )
 from rankplan.place.binding import bind
-from rankplan.place.boundaries import violations
+from rankplan.place.boundaries import group_ranks, violations
 from rankplan.place.listed import seats_of
 from rankplan.place.training import Request
 from rankplan.plural import counted
@@ -69,7 +70,7 @@ def _host_order(order: Ints, placement: Placement, fabric: Fabric) -> HostOrder:
     split = violations(placement, fabric)
     for axis, groups in Counter(each.axis for each in split).items():
         first = next(each.message for each in split if each.axis == axis)
-        total = counted(placement.layout.gpus // placement.layout.degree(axis), "group")
+        total = counted(placement.layout.gpus // group_ranks(placement.layout, axis), "group")
         warnings.append(f"{axis.upper()} is split in {groups:,} of {total}. {first}")
     if idle := [node.name for node in nodes[len(placement.hosts) :]]:
         warnings.append(f"{counted(len(idle), 'node')} with no rank come last: {_some(idle)}.")
@@ -78,7 +79,8 @@ def _host_order(order: Ints, placement: Placement, fabric: Fabric) -> HostOrder:
 
 def hosts_for_degrees(hardware: Hardware, replica: Layout, order: RankOrder) -> HostOrder:
     """DP takes up all the free GPUs."""
-    gpus, needed, per_node = hardware.free_gpus, replica.replica_gpus, hardware.gpus_per_node
+    gpus, per_node = hardware.free_gpus, hardware.gpus_per_node
+    needed = replica.tp * replica.cp * replica.pp
     if gpus % needed:
         has = f"{counted(len(hardware.free), 'node')} × {per_node} make {counted(gpus, 'GPU')}"
         shape = f"TP {replica.tp} × CP {replica.cp} × PP {replica.pp} = {needed:,}"
@@ -86,6 +88,14 @@ def hosts_for_degrees(hardware: Hardware, replica: Layout, order: RankOrder) -> 
         if gpus < needed:
             problem = f"too few nodes: {has}, and {shape} needs {-(-needed // per_node):,} nodes"
         raise InputError(problem, remedy="Change the number of nodes, or the degrees.")
+    if gpus // replica.pp % replica.expert_ranks:
+        nodes = math.lcm(replica.replica_gpus, per_node) // per_node
+        raise InputError(
+            f"each stage has {counted(gpus // replica.pp, 'GPU')}, which do not divide by "
+            f"EP {replica.ep} × expert TP {replica.expert_tp} = {replica.expert_ranks:,}",
+            place="--ep",
+            remedy=f"Use a multiple of {counted(nodes, 'node')}, or change --ep or --expert-tp.",
+        )
     fabric = build_fabric(hardware)
     request = request_by_rates(replace(replica, dp=gpus // needed), order, "boundaries")
     return _host_order(*order_hosts(request, fabric), fabric)

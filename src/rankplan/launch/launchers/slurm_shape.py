@@ -55,7 +55,10 @@ def _topology(outcome: Outcome) -> list[str]:
 
 
 def _segment(outcome: Outcome, free: Sequence[Node]) -> int:
-    """The nodes of the widest group of which the free blocks hold enough whole ones."""
+    """The nodes of the widest group of which the free blocks hold enough whole ones.
+
+    Where they hold too few expert groups, it is the largest equal part of one that they do.
+    """
     record = outcome.record
     layout, nodes = record.selected or record.to_measure, len(record.placement.hosts)
     if layout is None:
@@ -66,9 +69,13 @@ def _segment(outcome: Outcome, free: Sequence[Node]) -> int:
     if not isinstance(outcome.job.workload, Serving):  # replicas gain nothing from one block
         groups.append(layout.gpus)
     per_node = max(map(len, outcome.bindings))
-    sizes = {min(math.lcm(gpus, per_node) // per_node, nodes) for gpus in groups}
-    return max(
+    sizes = {1} | {min(math.lcm(gpus, per_node) // per_node, nodes) for gpus in groups}
+    experts = min(math.lcm(layout.expert_ranks, per_node) // per_node, nodes)
+    sizes |= {size for size in range(1, experts + 1) if experts % size == 0}
+    # Slurm refuses a node count that is no multiple of the segment.
+    fitting = [
         size
-        for size in sizes | {1}
+        for size in sizes
         if nodes % size == 0 and sum(count // size for count in blocks.values()) * size >= nodes
-    )
+    ]
+    return max(fitting, key=lambda size: (size % experts == 0, size))

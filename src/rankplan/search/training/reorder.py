@@ -31,6 +31,8 @@ def with_pipelines_in_runs(outcome: Outcome) -> Outcome:
         return outcome
     if (layout.zero or 0) >= 2 or layout.cp > 1:  # Megatron refuses these with the flag
         return outcome
+    if layout.ep and layout.expert_ranks != layout.tp:  # and grids whose pipelines would differ
+        return outcome
     ranks = np.arange(layout.gpus).reshape(layout.pp, layout.dp, -1).swapaxes(0, 1).ravel()
     hosts = old.host_of_rank[ranks][:: len(outcome.bindings[0])]
     fixed = replace(

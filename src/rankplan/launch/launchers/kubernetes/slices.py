@@ -9,17 +9,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankplan.launch.launchers.kubernetes.levels import NO_FABRIC, Levels, levels_of, setup_notes
-from rankplan.spec.layout import Axis
+from rankplan.place.boundaries import bounded_axes, group_ranks, spanned
+from rankplan.spec.layout import GroupAxis, Layout
 from rankplan.spec.placement import Ints, Placement, rank_groups
 from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
 
-_NESTED: tuple[Axis, ...] = ("tp", "cp", "pp")  # innermost first
-_GROUP = {"tp": "TP group", "cp": "CP group", "pp": "pipeline"}
+_GROUP = {"tp": "TP group", "ep": "expert group", "cp": "CP group", "pp": "pipeline"}
+
+_SPLIT_EXPERTS = (
+    "The free NVLink domains hold too few whole expert groups for a slice to require it, so Kueue "
+    "may split more of them than the plan does."
+)
 
 
 class Slice(Value, frozen=True):
-    axis: Axis
+    axis: GroupAxis
     label: str
     pods: int
 
@@ -55,6 +60,11 @@ def pod_order(outcome: Outcome, placement: Placement) -> PodOrder:
             slices = _within(Slice(axis, levels.keys[level], len(groups[0])), slices, levels)
         else:
             notes.append(_lost(axis, kept=level is not None))
+    if any(
+        each.axis == "ep" and each.boundary == "nvlink_domain"
+        for each in outcome.record.placement.violations
+    ):
+        notes.append(_SPLIT_EXPERTS)
     if len(slices) > 1:
         notes.append("The manifest nests its slices, which needs Kueue 0.19 or later.")
     preferred = slices[0].label if slices else levels.keys[-1]
@@ -75,11 +85,19 @@ def slice_words(each: Slice) -> str:
     )
 
 
-def _joined_hosts(placement: Placement) -> Iterator[tuple[Axis, Ints]]:
+def _innermost_first(layout: Layout) -> list[GroupAxis]:
+    """An expert group may lie inside a TP or CP group, or around them."""
+    reach = {"cp": layout.tp * layout.cp, "pp": layout.gpus}
+    return sorted(bounded_axes(layout), key=lambda axis: reach.get(axis, group_ranks(layout, axis)))
+
+
+def _joined_hosts(placement: Placement) -> Iterator[tuple[GroupAxis, Ints]]:
     """For each axis that joins more hosts than those inside it, the lowest host joined to each."""
     first_host = np.arange(len(placement.hosts))
-    for axis in _NESTED:
-        hosts = placement.host_of_rank[rank_groups(placement.layout, placement.order, (axis,))]
+    for axis in _innermost_first(placement.layout):
+        hosts = placement.host_of_rank[
+            rank_groups(placement.layout, placement.order, spanned(axis))
+        ]
         rows, before = np.unique(hosts, axis=0), first_host
         while True:
             lowest = first_host.copy()
@@ -105,8 +123,8 @@ def _within(outer: Slice, inner: list[Slice], levels: Levels) -> list[Slice]:
     return [outer, *(each for each in inner if level(each.label) > level(outer.label))]
 
 
-def _lost(axis: Axis, *, kept: bool) -> str:
-    boundary = "NVLink domain" if axis == "tp" else "leaf"
+def _lost(axis: GroupAxis, *, kept: bool) -> str:
+    boundary = {"tp": "NVLink domain", "ep": "NVLink domain or leaf"}.get(axis, "leaf")
     why = (
         "its pods do not fall into equal runs"
         if kept
