@@ -21,7 +21,13 @@ from rankplan.units import US
 
 TABLE = "training"
 FROM_COLLECTIVES = ("collective_start_us", "collective_ramp", "collective_ranks_exponent")
-FROM_EXPERTS = ("grouped_efficiency", "routing_passes", "expert_launch_us", "ep_hidden_share")
+FROM_EXPERTS = (
+    "grouped_efficiency",
+    "grouped_fp8_speedup",
+    "routing_passes",
+    "expert_launch_us",
+    "ep_hidden_share",
+)
 DENSE_RUNS, EXPERT_RUNS = "training.csv", "training-moe.csv"
 
 

@@ -40,6 +40,7 @@ class Constants(Value, frozen=True, kw_only=True):
     pipeline_jitter: Num
     straggler_share: Num
     grouped_efficiency: Num
+    grouped_fp8_speedup: Num
     routing_passes: Num
     expert_launch_us: Num
     ep_hidden_share: Num

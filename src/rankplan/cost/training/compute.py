@@ -77,11 +77,9 @@ def _matmul_s(case: Case, outputs: Num, inner: Num, flops_s: Num) -> Num:
     return 2 * worked * (inner + case.constants.matmul_ramp) / flops_s
 
 
-def _matmul_flops_s(case: Case, *, eight_bit: bool) -> Num:
-    flops_s = peak_flops(case) * case.constants.matmul_efficiency
-    if peak_flops(case, eight_bit=eight_bit) > peak_flops(case):
-        return flops_s * case.constants.fp8_speedup
-    return flops_s
+def _matmul_flops_s(case: Case, fp8_speedup: Num = 1) -> Num:
+    in_fp8 = peak_flops(case, eight_bit=True) > peak_flops(case)
+    return peak_flops(case) * case.constants.matmul_efficiency * (fp8_speedup if in_fp8 else 1)
 
 
 def _linear_time(case: Case, tokens: Num, size: Size, flops_s: Num, matrices: Num = 1) -> Pass:
@@ -130,7 +128,7 @@ def _attention_time(case: Case, layouts: Layouts) -> Pass:
 def _attention_linears(case: Case, layouts: Layouts) -> tuple[Pass, Pass]:
     """The projections before attention, and the one after it."""
     shape, tokens, tp = case.shape, case.rank_tokens(layouts), layouts.tp
-    hidden, flops_s = shape.hidden_size, _matmul_flops_s(case, eight_bit=True)
+    hidden, flops_s = shape.hidden_size, _matmul_flops_s(case, case.constants.fp8_speedup)
     after = _linear_time(case, tokens, (shape.output_size / tp, hidden), flops_s)
     if not (latent := shape.latent):
         size = hidden, (shape.query_size + shape.keys_and_values_size) / tp
@@ -150,7 +148,7 @@ def _mlp_sizes(case: Case, ffn_size: Num) -> tuple[Size, Size]:
 def _plain_mlp_linears(case: Case, layouts: Layouts) -> list[Pass]:
     """Up and down: a dense layer's MLP, or the shared experts."""
     ffn_size, tokens = case.shape.plain_ffn_size, case.rank_tokens(layouts)
-    flops_s = _matmul_flops_s(case, eight_bit=True)
+    flops_s = _matmul_flops_s(case, case.constants.fp8_speedup)
     sizes = _mlp_sizes(case, ffn_size / layouts.tp)
     return [_linear_time(case, tokens, size, flops_s).times(ffn_size > 0) for size in sizes]
 
@@ -168,9 +166,9 @@ def _routed_time(case: Case, layouts: Layouts) -> Pass:
         case,
         case.rank_tokens(layouts) / layouts.tp,
         (shape.hidden_size, experts.count),
-        _matmul_flops_s(case, eight_bit=False),
+        _matmul_flops_s(case),
     )
-    flops_s = _matmul_flops_s(case, eight_bit=True) * constants.grouped_efficiency
+    flops_s = _matmul_flops_s(case, constants.grouped_fp8_speedup) * constants.grouped_efficiency
     padded = tokens + held * TILE_ROWS / 2
     linears = (_linear_time(case, padded, n, flops_s, held) for n in _mlp_sizes(case, ffn_size))
     whole: Pass = sum(linears, router + Pass(touched_s, 1.5 * touched_s))
@@ -207,7 +205,7 @@ def head_time(case: Case, layouts: Layouts) -> Pass:
     shape, tokens = case.shape, case.rank_tokens(layouts)
     logits = padded_vocab(case.framework, shape.vocab_size, layouts.tp) / layouts.tp
     loss_s = _elementwise_s(case, tokens * logits * LOSS_BYTES / 2)
-    flops_s = _matmul_flops_s(case, eight_bit=False)
+    flops_s = _matmul_flops_s(case)
     projection = _linear_time(case, tokens, (shape.hidden_size, logits), flops_s)
     return projection + Pass(loss_s, loss_s)
 

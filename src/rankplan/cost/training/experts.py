@@ -43,5 +43,6 @@ def overlaps_experts(case: Case, layouts: Layouts) -> Num:
     """Whether Megatron runs one micro-batch's all-to-alls behind another's compute."""
     training = case.training
     able = training.overlap and training.framework == "megatron" and training.precision != "fp32"
-    scheduled = (layouts.pp == 1) | (layouts.virtual_stages > 1)
+    alone = (layouts.pp == 1) & (case.micro_batches(layouts) > 1)
+    scheduled = alone | (layouts.virtual_stages > 1)
     return able & (layouts.ep > 1) & scheduled & (layouts.recompute != FULL) & (layouts.zero <= 1)
