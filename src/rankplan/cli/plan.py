@@ -30,8 +30,8 @@ _EXAMPLE = 'rankplan plan --model llama-3.1-70b --cluster "2x dgx-h100" --serve'
     "--layout",
     metavar="KEY=VALUE,...",
     multiple=True,
-    help="Pin part of the layout: tp, cp, pp, dp and, for training, virtual_stages, "
-    "micro_batch, zero, recompute, sequence_parallel, hybrid_sharding.",
+    help="Pin part of the layout: tp, cp, pp, dp, ep, expert_tp and, for training, "
+    "virtual_stages, micro_batch, zero, recompute, sequence_parallel, hybrid_sharding.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the plan's JSON and nothing else.")
 @click.option("--model", metavar="M", help="A config.json or its folder, built-in name or hub id.")
@@ -48,6 +48,7 @@ def plan(job: str | None, out: str, as_json: bool, **flags: Any) -> None:
     Examples:
       rankplan plan --model llama-3.1-70b --cluster "2x dgx-h100" --serve
       rankplan plan job.yaml --layout tp=8,pp=2 --out plans/tp8
+      rankplan plan moe.yaml --layout ep=8,expert_tp=2
     """
     overrides = _overrides(**flags)
     if job is None:

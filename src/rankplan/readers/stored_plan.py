@@ -14,9 +14,8 @@ from rankplan.hostlist import check_host_name
 from rankplan.place.binding import bind
 from rankplan.place.listed import placement_of
 from rankplan.readers.text import read_text
-from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training
-from rankplan.spec.layout import AXES
+from rankplan.spec.layout import AXES, DEGREES, Layout
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import PLAN_FORMAT_VERSION, Outcome, PlacementRecord, PlanRecord
 from rankplan.spec.stored_job import StoredJob, unfold
@@ -29,7 +28,8 @@ _AGAIN = "Restore the file, or write it again with `rankplan plan`."
 # The figures that formulas divide by. No other may be negative.
 _POSITIVE = frozenset(
     {
-        *AXES,
+        *DEGREES,
+        *("count", "per_token", "kv_rank", "value_size", "expert_imbalance"),
         *("virtual_stages", "micro_batch", "micro_batches", "global_batch", "decode_batch"),
         *("parameters", "layers", "hidden_size", "heads", "kv_heads", "head_size", "ffn_size"),
         *("vocab_size", "sequence_length", "gpus_per_node", "memory_gib", "oversubscription"),
@@ -58,7 +58,7 @@ def read_plan(path: str | os.PathLike[str]) -> Outcome:
     try:
         record = _decode(read_text(file, MAX_PLAN_BYTES))
         job = _job(record)
-        placement = _placement(record, job.hardware)
+        placement = _placement(record, job)
         bindings = bind(placement, job.hardware.cluster) if placement else ()
     except InputError as error:
         raise error.within(file=str(file)) from None
@@ -129,6 +129,9 @@ def _job(record: PlanRecord) -> Job:
     _require(job.hardware.free, "job.nodes", "no node is free")
     trains = isinstance(workload, Training)
     _require(trains == (record.kind == "train"), "kind", "it is not that of job.workload")
+    if (shape := job.model.shape) and (experts := shape.experts):
+        sound = experts.per_token <= experts.count and experts.dense_layers < shape.layers
+        _require(sound, "job.model.shape.experts", "they contradict each other or the layers")
     if isinstance(workload, Serving):
         given = workload.input_tokens.shares and workload.output_tokens.shares
         _require(given, "job.workload", "the lengths of requests are missing")
@@ -149,15 +152,29 @@ def _in_rank_order(where: PlacementRecord) -> list[tuple[str, tuple[int, ...]]]:
     return [seat for seats in domains for seat in seats]
 
 
-def _placement(record: PlanRecord, hardware: Hardware) -> Placement | None:
+def _check_experts(layout: Layout, job: Job) -> None:
+    experts, label = job.model.shape and job.model.shape.experts, layout.label
+    if not experts:
+        _require(layout.ep is None, "selected.ep", "the job's model has no experts")
+        return
+    _require(layout.ep, "selected.ep", "it is missing, and the job's model has experts")
+    fills = layout.dp % layout.attention_dp == 0
+    _require(fills, "selected.ep", f"the ranks of {label} do not make whole expert groups")
+    divides = experts.count % layout.degree("ep") == 0
+    _require(divides, "selected.ep", f"{layout.ep} does not divide the {experts.count} experts")
+
+
+def _placement(record: PlanRecord, job: Job) -> Placement | None:
+    hardware = job.hardware
     layout, where, place = record.selected or record.to_measure, record.placement, "placement"
     if layout is None:
         return None
     _check_figures(record.chosen, "candidates")
     _require(record.chosen, "selected", f"{layout.label} is not among the candidates")
+    _check_experts(layout, job)
     _require(sorted(where.rank_order) == sorted(AXES), f"{place}.rank_order", "it lacks an axis")
     place += ".failure_domains"
-    teams = layout.dp if record.kind == "serve" else 1
+    teams = layout.replicas if record.kind == "serve" else 1
     sizes = [sum(map(len, domain.gpus.values())) for domain in where.failure_domains]
     whole = len(sizes) == teams and set(sizes) == {layout.gpus // teams}
     _require(whole, place, f"their {sum(sizes):,} GPUs do not make up {layout.label}")

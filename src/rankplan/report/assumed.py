@@ -28,6 +28,9 @@ def inputs(given: Assumptions) -> list[str]:
         f"{given.parameters:,} parameters",
         f"{BITS_PER_BYTE * given.bytes_per_parameter:g} bits each",
     ]
+    if given.experts and given.active_parameters:
+        sizes.insert(1, f"{given.active_parameters:,} of them active")
+        sizes.append(f"{given.experts:,} experts a layer and {given.experts_per_token} a token")
     sizes += [f"{given.layers} layers"] if given.layers else []
     sizes += [f"hidden size {given.hidden_size:,}"] if given.hidden_size else []
     hardware = f"Hardware: {given.gpu}; memory {figure(given.gpu_gib)} GiB"

@@ -3,6 +3,7 @@
 from rankplan.plural import counted
 from rankplan.report.decision import between, in_flight, ranged, rounded, settings
 from rankplan.report.words import figure
+from rankplan.spec.layout import DEGREES, Layout, axis_name
 from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
 
 AnyCandidate = ServingCandidate | TrainingCandidate
@@ -13,18 +14,29 @@ def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
     """A table of the `most` candidates that teach most. A narrow one fits 80 columns."""
     chosen = record.chosen
     loaded = _loaded(record)
+    shown = _telling(record, most)
+    names = _layout_columns([each.layout for each in shown], wide)
     rows = [
         {
-            "Layout": each.layout.label,
+            **name,
             **_columns(each, wide, loaded),
             "Verdict": _verdict(each, chosen, wide)
             + ", time measured" * (_timed(each) and not wide),
         }
-        for each in _telling(record, most)
+        for name, each in zip(names, shown, strict=True)
     ]
     header = list(rows[0]) if rows else ["Layout", "Verdict"]
     figures = [name not in ("Layout", "Settings", "Range s", "Verdict") for name in header]
     return [header, *(list(row.values()) for row in rows)], figures
+
+
+def _layout_columns(layouts: list[Layout], wide: bool) -> list[dict[str, str]]:
+    """A label with experts is too long for a screen, so there each degree has a column."""
+    if wide or all(each.ep is None for each in layouts):
+        return [{"Layout": each.label} for each in layouts]
+    rare = ("cp", "expert_tp")
+    axes = [a for a in DEGREES if a not in rare or any(each.degree(a) > 1 for each in layouts)]
+    return [{axis_name(axis): str(each.degree(axis)) for axis in axes} for each in layouts]
 
 
 def legend(record: PlanRecord) -> str:
@@ -120,7 +132,8 @@ def _shortfall(each: ServingCandidate, chosen: ServingCandidate) -> str:
         return f"passes, on {counted(each.layout.gpus, 'GPU')}"
     if less >= 0.0005:
         return f"passes, {less:.1%} less output"
-    return "near-tie, fewer replicas" if each.dp < chosen.dp else "passes, no more capacity"
+    fewer = each.replicas < chosen.replicas
+    return "near-tie, fewer replicas" if fewer else "passes, no more capacity"
 
 
 def _columns(each: AnyCandidate, wide: bool, loaded: bool) -> dict[str, str]:
@@ -165,8 +178,8 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
         and chosen.tpot_ms
     ):
         return _shortfall(each, chosen)
-    if chosen and each.dp < chosen.dp:
-        fewer = f"passes, with {counted(each.dp, 'replica')} against {chosen.dp:,}"
+    if chosen and (own := each.layout.replicas) < chosen.layout.replicas:
+        fewer = f"passes, with {counted(own, 'replica')} against {chosen.layout.replicas:,}"
         return fewer if wide else "passes, with fewer replicas"
     return "passes, with no more replicas"
 

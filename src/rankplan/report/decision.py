@@ -2,7 +2,7 @@
 
 from rankplan.plural import counted
 from rankplan.report.words import figure, parameter_count
-from rankplan.spec.layout import AXES
+from rankplan.spec.layout import DEGREES, Layout
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
 
@@ -44,8 +44,10 @@ def subject(record: PlanRecord) -> str:
     verb, runner = (
         ("Serving", given.engine) if record.kind == "serve" else ("Training", given.framework)
     )
-    size = f"{parameter_count(given.parameters)} parameters, {given.precision}"
-    return f"{verb} {given.model} ({size}) with {runner} on {given.topology}."
+    size = f"{parameter_count(given.parameters)} parameters"
+    if given.experts and given.active_parameters:
+        size += f", {parameter_count(given.active_parameters)} active"
+    return f"{verb} {given.model} ({size}, {given.precision}) with {runner} on {given.topology}."
 
 
 def settings(candidate: TrainingCandidate) -> str:
@@ -74,7 +76,31 @@ def usage(record: PlanRecord) -> str:
         text += f", {chosen.unused_gpus:,} unused"
     if isinstance(chosen, TrainingCandidate):
         return f"{text}; {settings(chosen)}"
-    return f"{text}; {counted(chosen.replicas, 'replica')}"
+    return f"{text}; {replicas(chosen.layout)}"
+
+
+def replicas(layout: Layout) -> str:
+    joined = f" with attention DP {layout.attention_dp:,}" * (layout.attention_dp > 1)
+    return counted(layout.replicas, "replica") + joined
+
+
+def experts(record: PlanRecord) -> list[str]:
+    """How the chosen layout shares out the experts. Empty for a dense model."""
+    given, chosen = record.assumptions, record.chosen
+    if not given.experts or chosen is None:
+        return []
+    items = [
+        f"{given.experts:,} a layer, {given.experts_per_token} a token",
+        f"EP {chosen.ep:,} leaves {-(-given.experts // chosen.ep):,} a GPU",
+        f"expert TP {chosen.expert_tp}",
+    ]
+    if isinstance(chosen, TrainingCandidate):
+        items.append(f"expert DP {chosen.layout.expert_dp:,}")
+        if waited_s := chosen.time_breakdown_s.get("ep"):
+            items.append(f"EP traffic an estimated {waited_s / chosen.step_time_s:.0%} of a step")
+    if given.expert_imbalance and chosen.ep > 1:
+        items.append(f"assumed imbalance {given.expert_imbalance:g}")
+    return items
 
 
 def figures(record: PlanRecord) -> dict[str, list[str]]:
@@ -179,4 +205,4 @@ def shares(parts: dict[str, float]) -> list[tuple[str, float, float]]:
 
 
 def _part_name(key: str) -> str:
-    return " ".join(word.upper() if word in AXES else word for word in key.split("_"))
+    return " ".join(word.upper() if word in DEGREES else word for word in key.split("_"))

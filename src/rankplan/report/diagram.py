@@ -7,12 +7,14 @@ import numpy as np
 
 from rankplan.plural import counted
 from rankplan.report.words import aligned, clip, hostlist, printable, ranges
-from rankplan.spec.layout import AXES, Axis
+from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.placement import Ints, Placement
 from rankplan.spec.plan import Outcome
 
 Row = tuple[str, str, str]  # where, which GPUs, which groups
 
+_DENSE_AXES: tuple[GroupAxis, ...] = ("dp", "pp", "cp", "tp")
+_ALL_AXES: tuple[GroupAxis, ...] = (*_DENSE_AXES, "ep", "expert_tp")
 _MOST_SIBLINGS = 8  # more switches than this teach less than the inside of the first two
 
 
@@ -32,9 +34,11 @@ def failure_domains(outcome: Outcome, placement: Placement) -> str:
         return "The job is one failure domain: it stops when any of its GPUs does."
     layout = placement.layout
     size = counted(layout.replica_gpus, "GPU")
-    if layout.dp == 1:
-        return f"The one replica, of {size}, is the only failure domain."
-    return f"Each of the {layout.dp:,} replicas, of {size}, is one failure domain."
+    text = f"Each of the {layout.replicas:,} replicas, of {size}, is one failure domain."
+    if layout.replicas == 1:
+        text = f"The one replica, of {size}, is the only failure domain."
+    joined = f" Its {layout.attention_dp:,} DP ranks share their experts, and so stop together."
+    return text + joined * (layout.attention_dp > 1)
 
 
 class _Tree:
@@ -49,7 +53,8 @@ class _Tree:
         self.paths = list(paths)
         self.placement = placement
         self.serving = outcome.record.kind == "serve"
-        self.coordinates = {axis: placement.coordinate(axis) for axis in AXES}
+        axes = _DENSE_AXES if placement.layout.ep is None else _ALL_AXES
+        self.coordinates = {axis: placement.coordinate(axis) for axis in axes}
 
     def rows(self, hosts: list[int], depth: int, budget: int) -> list[Row]:
         """What hangs under one switch, `depth` tiers from the top, in at most `budget` rows."""
@@ -127,14 +132,15 @@ class _Tree:
     def _groups(self, ranks: Ints) -> str:
         """The coordinates of these ranks, on every axis where that says something."""
         parts = []
-        axes: tuple[Axis, ...] = ("dp", "pp", "cp", "tp")
-        for axis in axes:
-            degree = self.placement.layout.degree(axis)
-            held = np.flatnonzero(np.bincount(self.coordinates[axis][ranks]))
+        layout = self.placement.layout
+        for axis, coordinate in self.coordinates.items():
+            degree = layout.degree(axis)
+            held = np.flatnonzero(np.bincount(coordinate[ranks]))
             if axis == "dp" and self.serving:
+                held = np.flatnonzero(np.bincount(held // layout.attention_dp))
                 parts.append(f"{'replica' if len(held) == 1 else 'replicas'} {ranges(held)}")
-            elif len(held) < degree or (degree > 1 and axis != "tp"):
-                parts.append(f"{axis.upper()} {ranges(held)}")
+            elif len(held) < degree or (degree > 1 and axis not in ("tp", "expert_tp")):
+                parts.append(f"{axis_name(axis)} {ranges(held)}")
         return ", ".join(parts)
 
 

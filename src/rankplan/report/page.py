@@ -47,9 +47,11 @@ def _decision(record: PlanRecord) -> Blocks:
         yield f"**{escape(binding)}**"
     yield escape(record.rationale)
     if figures := decision.figures(record):
+        experts = "; ".join(decision.experts(record))
         yield bullets(
             [
                 f"Uses {decision.usage(record)}.",
+                *[f"Experts: {experts}."] * bool(experts),
                 *(f"{label}: {'; '.join(texts)}." for label, texts in figures.items()),
             ]
         )
@@ -167,6 +169,8 @@ def _placement(outcome: Outcome) -> Blocks:
         tensor = "Brackets hold the GPUs of one TP group. "
     elif placement.layout.tp > 1:
         tensor = f"Every {placement.layout.tp} ranks in a row are one TP group. "
+    if (sharing := placement.layout.expert_ranks) > 1:
+        tensor += f"An expert group is {sharing:,} ranks in a row of one pipeline stage. "
     order = ", ".join(axis.upper() for axis in placement.order)
     yield (
         f"{escape(failure_domains(outcome, placement))} {tensor}Ranks count through {order}, "

@@ -3,12 +3,14 @@
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import msgspec
 
 from rankplan.hostlist import check_host_name, compress
 from rankplan.plural import counted
 from rankplan.report.words import aligned, figure, printable
+from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.probe import Probe, Reach, Timing
 
 Line = tuple[str, str]
@@ -67,7 +69,8 @@ def _largest(timings: Sequence[Timing]) -> list[tuple[str, ...]]:
     last = {(each.axis, each.reach, each.operation, each.ranks): each for each in timings}
     return [
         (
-            (f"{each.axis.upper()}, " if each.axis else "") + _REACHES[each.reach],
+            (f"{axis_name(cast(GroupAxis, each.axis))}, " if each.axis else "")
+            + _REACHES[each.reach],
             each.operation.replace("_", "-"),
             f"{each.ranks:,}",
             f"{each.bytes:,}",

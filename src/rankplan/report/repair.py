@@ -20,13 +20,20 @@ _ROWS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 )
 
 
-def _cost(before: Standing, after: Standing) -> list[str]:
+def _table(rows: list[tuple[str, str, str]]) -> list[str]:
+    return ["  " + "  ".join(row).rstrip() for row in aligned([("", "before", "after"), *rows])]
+
+
+def _cost(before: Standing, after: Standing, columns: int) -> list[str]:
     rows = [
         (title, show(getattr(before, key)), show(getattr(after, key)))
         for title, key, show in _ROWS
         if getattr(before, key) is not None and getattr(after, key) is not None
     ]
-    return ["  " + "  ".join(row).rstrip() for row in aligned([("", "before", "after"), *rows])]
+    if max(map(len, table := _table(rows))) <= columns:
+        return table
+    (_, old, new), *rest = rows  # long labels stand above the table
+    return [f"  Layout before: {old}", f"  Layout after:  {new}", *_table(rest)]
 
 
 def repair_lines(repair: Repair, columns: int) -> list[tuple[str, str]]:
@@ -40,5 +47,5 @@ def repair_lines(repair: Repair, columns: int) -> list[tuple[str, str]]:
     if len(repair.moves) > _MOVES_SHOWN:
         lines.append(f"  and {len(repair.moves) - _MOVES_SHOWN:,} more, which --json lists")
     if repair.after:
-        lines += ["", *_cost(repair.before, repair.after), ""]
+        lines += ["", *_cost(repair.before, repair.after, columns), ""]
     return [(line, _TONES[repair.status]) for line in headline] + [(t, "plain") for t in lines]

@@ -20,7 +20,8 @@ _SCREEN_LINES = 40  # the command adds a line or two about the files
 _LABEL_WIDTH = 11
 _LONGEST_TEXT = 600
 _GLUE = "\0"  # a space that wrapping must not break; printable() lets no real NUL through
-_UNBROKEN = r"[TCPD]P \d+(?: × [TCPD]P \d+)*|\d (?:ms|s|GiB)\b"  # a layout, or a figure and unit
+# A layout's grid, or a figure and its unit.
+_UNBROKEN = r"[TCPDE]P \d+(?: × (?:expert )?[TCPD]P \d+)*|\d (?:ms|s|GiB)\b"
 
 
 class Line(Value, frozen=True):
@@ -113,6 +114,7 @@ def _decision(record: PlanRecord, width: int) -> Lines:
     yield from _prose(decision.subject(record), width)
     yield from _prose(record.rationale, width, "Why")
     yield from _prose(decision.usage(record), width, "Uses")
+    yield from _items("Experts", decision.experts(record), width)
     figures = decision.figures(record)
     for label, texts in figures.items():
         yield from _items(label, texts, width)

@@ -4,12 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import cast
 
+from rankplan.place.boundaries import group_ranks
 from rankplan.plural import counted
 from rankplan.report.words import hostlist, listed, ranges
+from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
 
 _BOUNDARIES = {"nvlink_domain": "NVLink domain", "leaf": "leaf"}
+
+
+def group_name(axis: GroupAxis) -> str:
+    """A boundary holds EP and expert TP together."""
+    return "expert group" if axis == "ep" else f"{axis_name(axis)} group"
 
 
 def violation_counts(record: PlanRecord) -> list[str]:
@@ -18,8 +26,8 @@ def violation_counts(record: PlanRecord) -> list[str]:
     broken = Counter((each.axis, each.boundary) for each in record.placement.violations)
     return [
         f"{number:,}"
-        + (f" of {layout.gpus // layout.degree(axis):,}" if layout else "")
-        + f" {axis.upper()} groups {'reaches' if number == 1 else 'reach'} beyond one "
+        + (f" of {layout.gpus // group_ranks(layout, axis):,}" if layout else "")
+        + f" {group_name(axis)}s {'reaches' if number == 1 else 'reach'} beyond one "
         + f"{_BOUNDARIES[boundary]}."
         for (axis, boundary), number in broken.items()
     ]
@@ -48,8 +56,8 @@ def violation_rows(outcome: Outcome, most: int, width: int) -> tuple[list[list[s
 def _groups(bundle: Sequence[Violation]) -> str:
     first = bundle[0]
     where = ", ".join(
-        f"{axis.upper()} {ranges([each.group[axis] for each in bundle])}"
+        f"{axis_name(cast(GroupAxis, axis))} {ranges([each.group[axis] for each in bundle])}"
         for axis in first.group
-        if axis == "dp" or any(each.group[axis] for each in bundle)
+        if axis in ("dp", "expert_dp") or any(each.group[axis] for each in bundle)
     )
-    return counted(len(bundle), f"{first.axis.upper()} group") + (f" at {where}" if where else "")
+    return counted(len(bundle), group_name(first.axis)) + (f" at {where}" if where else "")

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from rankplan.errors import InputError
 from rankplan.plural import counted
 from rankplan.report.words import hostlist, printable, ranges
-from rankplan.spec.layout import AXES
-from rankplan.spec.placement import Placement
+from rankplan.spec.layout import AXES, EXPERT_AXES, GroupAxis, axis_name
+from rankplan.spec.placement import Placement, rank_groups
 from rankplan.spec.plan import Outcome
 
 _HOSTS_WIDTH = 44
@@ -26,15 +24,18 @@ def locate(outcome: Outcome, placement: Placement, rank: int) -> dict[str, Any]:
     host, gpu = int(placement.host_of_rank[rank]), int(placement.gpu_of_rank[rank])
     binding = next(each for each in outcome.bindings[host] if each.gpu == gpu)
     node = nodes[placement.hosts[host]]
-    at = {axis: int(placement.coordinate(axis)[rank]) for axis in AXES}
+    at: dict[GroupAxis, int] = {}
     groups = {}
-    for axis in AXES:
-        steps = np.arange(layout.degree(axis)) - at[axis]
-        ranks = rank + steps * layout.stride(axis, placement.order)
+    for axis in AXES if layout.ep is None else (*AXES, *EXPERT_AXES):
+        every = rank_groups(layout, placement.order, (axis,))
+        (row,), (column,) = (every == rank).nonzero()
+        ranks, at[axis] = every[row], int(column)
         hosts = dict.fromkeys(placement.hosts[placement.host_of_rank[ranks]].tolist())
         groups[axis] = {"ranks": ranks.tolist(), "nodes": [nodes[each].name for each in hosts]}
+    serves = outcome.record.kind == "serve"
     return {
         "rank": rank,
+        "replica": at["dp"] // layout.attention_dp if serves else None,
         "node": node.name,
         "gpu": gpu,
         "numa": binding.numa,
@@ -42,7 +43,7 @@ def locate(outcome: Outcome, placement: Placement, rank: int) -> dict[str, Any]:
         "nic": binding.nic,
         "switches": list(node.switches),
         "nvlink_domain": node.nvlink_domain,
-        "coordinates": at,
+        "coordinates": at | {"ep": at.get("ep", 0)},  # as in ranks.csv
         "groups": groups,
     }
 
@@ -58,10 +59,16 @@ def where_lines(found: dict[str, Any]) -> list[str]:
     }
     if found["nvlink_domain"]:
         rows["NVLink"] = found["nvlink_domain"]
-    rows["Position"] = ", ".join(f"{a.upper()} {at}" for a, at in found["coordinates"].items())
+    if found["replica"] is not None:
+        rows["Replica"] = found["replica"]
+    rows["Position"] = ", ".join(
+        f"{axis_name(axis)} {found['coordinates'][axis]}" for axis in found["groups"]
+    )
     for axis, group in found["groups"].items():
         if len(ranks := group["ranks"]) > 1:
             hosts = hostlist(group["nodes"], _HOSTS_WIDTH)
-            rows[f"{axis.upper()} group"] = f"{len(ranks):,} ranks ({ranges(ranks)}) on {hosts}"
-    shown = (f"  {key:<10} {'unknown' if value is None else value}" for key, value in rows.items())
+            name = axis_name(axis).replace("expert", "Expert")
+            rows[f"{name} group"] = f"{len(ranks):,} ranks ({ranges(ranks)}) on {hosts}"
+    width = max(10, *map(len, rows))
+    shown = (f"  {key:<{width}} {'unknown' if it is None else it}" for key, it in rows.items())
     return [f"Rank {found['rank']}", *map(printable, shown)]

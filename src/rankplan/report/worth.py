@@ -2,6 +2,7 @@
 
 from rankplan.plural import counted
 from rankplan.report.words import figure
+from rankplan.spec.layout import axis_name
 from rankplan.spec.plan import Loss, PlacementRecord, PlanRecord
 
 _ORDERS = {
@@ -35,7 +36,7 @@ def bottleneck(placed: PlacementRecord) -> str:
     own = placed.baselines.get("plan")
     if own is None or (found := own.bottleneck) is None:
         return ""
-    return f"{found.link}; a step waits {figure(found.exposed_s)} s for {found.axis.upper()}."
+    return f"{found.link}; a step waits {figure(found.exposed_s)} s for {axis_name(found.axis)}."
 
 
 def loss_rows(record: PlanRecord) -> list[list[str]]:

@@ -170,8 +170,8 @@ def _floor(plan: Outcome, site: Site) -> Criterion:
             f"The plan gives a floor of {stated_ms or 0:.2f} ms, and its job {floor_ms or 0:.2f}. "
             f"{PLAN_AGAIN}"
         )
-    if chosen.dp < (objective.min_replicas or 1):
-        faults.append(f"It has {chosen.dp} of the {objective.min_replicas} replicas asked for.")
+    if (replicas := chosen.layout.replicas) < (objective.min_replicas or 1):
+        faults.append(f"It has {replicas} of the {objective.min_replicas} replicas asked for.")
     if (limit_ms := objective.collective_floor_ms) is None:
         return judged(name, faults, f"{chosen.layout.label} passes. The job limits no floor.")
     if floor_ms is None:

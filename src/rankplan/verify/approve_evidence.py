@@ -51,7 +51,8 @@ def failure_domains_shown(plan: Outcome, page: str | None) -> Criterion:
 
 def _links_used(plan: Outcome, placement: Placement) -> list[str]:
     """Those between GPUs that work together: a replica's, or a whole training job's."""
-    hardware, teams = plan.job.hardware, placement.layout.dp if plan.record.kind == "serve" else 1
+    hardware = plan.job.hardware
+    teams = placement.layout.replicas if plan.record.kind == "serve" else 1
     nodes = placement.hosts[placement.host_of_rank].reshape(teams, -1).tolist()
     islands = island_of_gpu(hardware)[placement.gpu_of_rank].reshape(teams, -1).tolist()
     between_islands = "pcie" if "pcie" in shared_assumptions(plan.job).links else "intra_node"
@@ -126,13 +127,13 @@ def _covering(test: LoadTest, layout: Layout) -> LoadTest:
     if test.cp is not None:  # recorded in full, or given in the job
         return test
     tp, pp = test.tp or layout.tp, test.pp or layout.pp
-    return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=layout.dp)
+    return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=layout.replicas)
 
 
 def _mismatches(test: LoadTest, plan: Outcome, serving: Serving, layout: Layout) -> list[str]:
     faults = list(measured.workload_faults(test, plan.job, serving))
     # A cited test may outlive a repair or a sizing, which change only the number of replicas.
-    counts = test.replicas in (1, layout.dp) or test in serving.load_tests
+    counts = test.replicas in (1, layout.replicas) or test in serving.load_tests
     if not (measured.ran_as(test, layout) and counts):
         faults.append(
             f"Its layout is {measured.layout_of(test).label}, and the plan's {layout.label}."
@@ -176,11 +177,11 @@ def load_tested(
         )
         return judged(_MEASURED, [fault], ""), None
     faults = [_mismatches(test, plan, serving, layout) for test in tests]
-    surviving = layout.dp
+    surviving = layout.replicas
     if serving.survive_node_loss:
         surviving = failures.worst_loss(placement, plan.job.hardware.cluster)["node"].replicas_left
     matching = [test for test, found in zip(tests, faults, strict=True) if not found]
-    verdict = measured.best_verdict(matching, serving, layout.dp, surviving)
+    verdict = measured.best_verdict(matching, serving, layout.replicas, surviving)
     if verdict is None:
         test, against = min(zip(tests, faults, strict=True), key=lambda pair: len(pair[1]))
         against = [*against, "Test the plan's own model, layout and lengths."]
@@ -190,6 +191,6 @@ def load_tested(
     else:
         test = verdict.test
         words = [f"Measured: {'; '.join(measured_figures(test))}."]
-        words += _caveats(test, serving, layout.dp)
+        words += _caveats(test, serving, layout.replicas)
         return judged(_MEASURED, [], " ".join(words)), test
     return judged(_MEASURED, [f"The load test {test.name} is refused.", *against], ""), None

@@ -1,13 +1,17 @@
 """Judges a layout: a file of degrees, or a framework's command or config."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.spec.findings import Finding
+from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Outcome
 from rankplan.verify.layouts.commands import stated_in_commands
 from rankplan.verify.layouts.documents import holds_settings, stated_in_document
 from rankplan.verify.layouts.judge import judge
+from rankplan.verify.layouts.request import request_of
 from rankplan.verify.layouts.settings import DEGREES, Stated
 
 MOST_LAYOUTS = 32
@@ -35,6 +39,17 @@ def _stated(text: str, file: str) -> list[Stated]:
         "no degree of parallelism is given as a key with a number",
         remedy="Write one layout, with keys such as tp: 8 at its top level.",
     )
+
+
+def started(text: str, planned: Outcome) -> Layout | None:
+    """The degrees of a script's first command that shows them all, or else the plan's."""
+    with suppress(InputError):  # `audit` reports it
+        for stated in stated_in_commands(text):
+            if stated.unresolved(*DEGREES):
+                return None
+            if not stated.hidden or "ep" in stated.settings:
+                return request_of(stated, planned.job).degrees
+    return planned.record.selected or planned.record.to_measure
 
 
 def audit(text: str, file: str, planned: Outcome) -> list[Finding]:

@@ -20,20 +20,26 @@ from rankplan.verify.shell import Command, commands
 
 Word = str | Unresolved
 
-_HINT = r"vllm|sglang|torchtitan|parallel[-_]"
+_HINT = r"vllm|sglang|trtllm|torchtitan|parallel[-_]"
 _PRINTERS = ("echo", "printf", "pip", "pip3", "grep", "pkill", "pgrep", "for", "fail", "given")
 _PROGRAMS: tuple[tuple[ProgramName, str], ...] = (
     ("vllm", r"(^|[ /])vllm serve\b|vllm\.entrypoints\.|vllm/vllm-openai\S* .*--model"),
     ("sglang", r"(^|[ /])sglang serve\b|sglang\.launch_server"),
+    ("trtllm", r"(^|[ /])trtllm-serve (?!disaggregated)"),
     ("torchtitan", r"torchtitan[./]train|--parallelism\.|--training\.\S*_degree"),
     ("deepspeed", r"--deepspeed\b.*(-parallel-size)|-parallel-size.* --deepspeed"),
-    ("megatron", r"--(tensor|pipeline)[-_]model[-_]parallel[-_]size|pretrain_gpt\.py .*--num-l"),
+    (
+        "megatron",
+        r"--(tensor|pipeline|expert)[-_]model[-_]parallel[-_]size|pretrain_gpt\.py .*--num-l",
+    ),
 )
 _SWITCHES = frozenset(
     {"sequence_parallel", "distributed_optimizer", "fsdp", "dp_outermost"}
-    | {"recompute_selective", "recompute_full"}
+    | {"recompute_selective", "recompute_full", "ep_over_all", "dp_attention"}
 )
-_CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--yaml-cfg")
+_CONFIG_FLAGS = frozenset(
+    {"--config", "--job.config_file", "--job.config-file", "--yaml-cfg", "--extra_llm_api_options"}
+)
 _MANY_WORDS = r"(?i)args|opt(ion)?s|flags|\[@\]"
 _OWN_ARGUMENTS = r"""["']?\$\{?[@*]\}?["']?"""
 # On a command line these belong to Slurm or Docker, or give a limit and not a load.
@@ -62,6 +68,7 @@ def _settings(words: Sequence[Word], line: int | None) -> dict[str, Setting]:
     settings = {}
     for word, after in zip(words, [*words[1:], "--end"], strict=True):
         if isinstance(word, str) and _is_flag(word) and (key := key_of(word)):
+            key = "ep_over_all" if word == "-ep" else key  # vLLM's short form
             alone = key in _SWITCHES or _is_flag(after)
             slurms = word in ("--nodes", "--gpus-per-node")
             if key not in _IGNORED and not slurms:
@@ -83,7 +90,9 @@ def _hidden(words: Sequence[Word]) -> Iterator[str]:
 
 
 def _starts_program(word: Word) -> bool:
-    return isinstance(word, str) and bool(re.search(r"\.py$|^serve$|^(vllm|sglang|torcht)", word))
+    return isinstance(word, str) and bool(
+        re.search(r"\.py$|^serve$|^(vllm|sglang|trtllm|torcht)", word)
+    )
 
 
 def _stated(command: Command) -> Stated | None:

@@ -29,6 +29,8 @@ def summary(candidate: Candidate) -> str:
             f"{candidate.memory_gib_per_gpu:.1f} GiB a GPU",
             f"{candidate.step_time_s:.3g} s a step",
         ]
+        if waited_s := candidate.time_breakdown_s.get("ep"):
+            figures.append(f"{waited_s:.3g} s of it for EP")
     elif isinstance(candidate, ServingCandidate):
         figures = [f"{candidate.weight_gib_per_gpu:.2f} GiB of weights a GPU"]
         if floor_ms := candidate.decode_collective_floor_ms:
@@ -54,23 +56,34 @@ def _smaller(given: ServingCandidate, best: Outcome) -> ServingCandidate | None:
     return min(fitting, key=lambda each: (each.pp, each.cp, each.tp), default=None)
 
 
+def joined_ranks(layout: Layout) -> Iterator[Finding]:
+    if layout.attention_dp > 1:
+        message = (
+            f"{layout.attention_dp:,} DP ranks share their experts, and so step together. They "
+            f"are one failure domain of {layout.replica_gpus:,} GPUs, and not "
+            f"{layout.attention_dp:,} replicas."
+        )
+        yield Finding(code="shared_failure_domain", severity="info", message=message)
+
+
 def serving_findings(given: ServingCandidate, best: Outcome) -> Iterator[Finding]:
     """A wide replica is a choice, and a fault only where its TP leaves the node for nothing."""
     crosses = any(reason.code == "tp_crosses_nodes" for reason in given.reasons)
     severity: Severity = "fault" if crosses else "caution"
     if smaller := _smaller(given, best):
+        name = f"TP {smaller.tp}{f' × PP {smaller.pp}' * (smaller.pp > 1)}"
         message = (
-            f"TP {smaller.tp}{f' × PP {smaller.pp}' * (smaller.pp > 1)} already fits, with "
+            f"{smaller.layout.label if smaller.expert_tp else name} already fits, with "
             f"{smaller.weight_gib_per_gpu:.2f} GiB of weights a GPU beside a reserve of "
             f"{smaller.reserve_gib:.2f} GiB. TP {given.tp} is more than the weights need."
         )
         yield Finding(code="smaller_layout_fits", severity=severity, message=message)
     chosen = best.record.chosen
-    if chosen and chosen.dp > given.dp:
+    if chosen and (more := chosen.layout.replicas) > (own := given.layout.replicas):
         message = (
-            f"It has {counted(given.dp, 'failure domain')}, against {chosen.dp} with "
-            f"{chosen.layout.label}. One lost GPU stops {1 / given.dp:.0%} of the service, "
-            f"instead of {1 / chosen.dp:.0%}."
+            f"It has {counted(own, 'failure domain')}, against {more} with "
+            f"{chosen.layout.label}. One lost GPU stops {1 / own:.0%} of the service, "
+            f"instead of {1 / more:.0%}."
         )
         yield Finding(code="fewer_failure_domains", severity=severity, message=message)
     if given.pp > 1 and best.job.pins.pp is None:

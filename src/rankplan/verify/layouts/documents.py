@@ -12,6 +12,7 @@ from rankplan.readers.documents import MAX_DOCUMENT_BYTES, Document, load_docume
 from rankplan.readers.located import KeyPath, place_at
 from rankplan.verify.layouts.settings import (
     DEGREES,
+    EXPERT_DEGREES,
     ProgramName,
     Setting,
     Stated,
@@ -30,12 +31,20 @@ _RECIPE = r"(?ms)^PARALLELISM = (\{.{,100000}?\})$"
 _DEEPSPEED_KEYS = frozenset(
     {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 )
+# Keys that only one engine has. Its degrees mean something else than the others'.
+_ENGINE_KEYS: tuple[tuple[ProgramName, str], ...] = (
+    ("vllm", r"enable_expert_parallel"),
+    ("sglang", r"enable_dp_attention|attn_dp_size|moe_a2a_backend"),
+    ("trtllm", r"enable_attention_dp|moe_(expert|tensor)_parallel_size"),
+)
 _NOT_THE_LAYOUT = ("cluster", "objective", "launch", "comm", "profiling", "validation")
 
 
 def _names_layout(name: str) -> bool:
-    """EP or a replica count alone also occurs in models' and services' configs."""
-    return name in _DEEPSPEED_KEYS or (key_of(name) in DEGREES - {"ep"} and name != "replicas")
+    """An ep_size or a replica count alone also occurs in models' and services' configs."""
+    return name in _DEEPSPEED_KEYS or (
+        key_of(name) in DEGREES and name not in ("ep_size", "replicas")
+    )
 
 
 def holds_settings(text: str) -> bool:
@@ -88,7 +97,9 @@ def _program(document: Document, settings: Mapping[str, Setting]) -> ProgramName
     if not _DEEPSPEED_KEYS.isdisjoint(top):
         return "deepspeed"
     titan = any(re.match(r"(parallelism|training)\..*_degree$", s.name) for s in settings.values())
-    return "torchtitan" if titan else None
+    names = " ".join(plain_name(each.name) for each in settings.values())
+    engine = next((name for name, mark in _ENGINE_KEYS if re.search(mark, names)), None)
+    return "torchtitan" if titan else engine
 
 
 def stated_in_document(text: str, file: str) -> Stated:
@@ -101,7 +112,7 @@ def stated_in_document(text: str, file: str) -> Stated:
         if key is None and path and (meant := _meant(path[-1], value)):
             place, remedy = place_at(line, path), f"Did you mean {meant}?"
             raise InputError("this key is not known", place=place, remedy=remedy)
-        if key is None or (value is None and key not in DEGREES):
+        if key is None or (value is None and (key not in DEGREES or key in EXPERT_DEGREES)):
             continue
         if isinstance(value, str) and ("$" in value or "{{" in value):
             value = Unresolved(value)

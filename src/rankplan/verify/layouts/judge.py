@@ -10,11 +10,10 @@ from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.findings import Finding
 from rankplan.spec.job import Job, Serving
-from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Candidate, Outcome, Reason, ServingCandidate, TrainingCandidate
 from rankplan.verify.layouts import compare
 from rankplan.verify.layouts.request import Request, request_of, serves
-from rankplan.verify.layouts.settings import DEGREES, Stated, Unresolved
+from rankplan.verify.layouts.settings import DEGREES, EXPERT_SWITCHES, Stated, Unresolved
 
 _FIX_UNSET = "Set it in the file, or write the value out."
 
@@ -31,7 +30,8 @@ def _plan(job: Job) -> Outcome:
 
 def _degrees_unknown(stated: Stated) -> bool:
     lacking = not {"tp", "pp"} <= stated.settings.keys()
-    return bool(stated.unresolved(*DEGREES, "tokens_per_rank") or (stated.hidden and lacking))
+    unresolved = stated.unresolved(*DEGREES, *EXPERT_SWITCHES, "tokens_per_rank")
+    return bool(unresolved or (stated.hidden and lacking))
 
 
 def _unknowns(stated: Stated) -> Iterator[Finding]:
@@ -51,26 +51,21 @@ def _unknowns(stated: Stated) -> Iterator[Finding]:
         yield Finding(code="unresolved_setting", severity="unknown", message=message, fix=fix)
 
 
-def _degrees(request: Request) -> Layout:
-    pins = request.pins
-    return Layout(tp=pins.tp or 1, cp=pins.cp or 1, pp=pins.pp or 1, dp=pins.dp or 1)
-
-
 def _with_dp(request: Request, planned: Outcome) -> Request:
     """A DP that is left out follows from the world size, or is the plan's for the same replica."""
     if request.pins.dp:
         return request
-    layout, chosen = _degrees(request), planned.record.chosen
+    layout, chosen = request.degrees, planned.record.chosen
     dp = None
     if request.world_size:
-        dp = max(request.world_size // layout.replica_gpus, 1)
+        dp = max(request.world_size // (layout.tp * layout.cp * layout.pp), 1)
     elif chosen and (chosen.tp, chosen.cp, chosen.pp) == (layout.tp, layout.cp, layout.pp):
-        dp = chosen.dp if request.pins.tp else None
+        dp = chosen.dp if request.pins.tp and chosen.dp % layout.attention_dp == 0 else None
     return replace(request, pins=replace(request.pins, dp=dp))
 
 
 def _size_faults(request: Request, job: Job) -> Iterator[Finding]:
-    layout, budget, nodes = _degrees(request), gpu_budget(job), request.nodes
+    layout, budget, nodes = request.degrees, gpu_budget(job), request.nodes
     needs = f"{layout.label} needs {counted(layout.gpus, 'GPU')}"
     if request.world_size not in (None, layout.gpus):
         message = f"{needs}, and the world size is {request.world_size:,}."
@@ -85,7 +80,7 @@ def _size_faults(request: Request, job: Job) -> Iterator[Finding]:
 
 
 def _judged(job: Job, request: Request, *, one_server: bool) -> Candidate:
-    layout, pins = _degrees(request), request.pins
+    layout, pins = request.degrees, request.pins
     gpus = job.workload.gpus
     if gpus and pins.dp and pins.tp:
         gpus = layout.gpus
@@ -100,7 +95,8 @@ def _judged(job: Job, request: Request, *, one_server: bool) -> Candidate:
     free = tuple(replace(node, gpus=node.gpus[:width]) for node in job.hardware.free)
     hardware = replace(job.hardware, free=free)
     if hardware.free_gpus >= ranks:
-        dp = min(given.dp, hardware.free_gpus // layout.replica_gpus)
+        replicas = hardware.free_gpus // given.layout.replica_gpus
+        dp = min(given.dp, replicas * given.layout.attention_dp)
         workload = replace(job.workload, gpus=None)
         thin = replace(job, hardware=hardware, pins=replace(pins, dp=dp), workload=workload)
         given = _plan(thin).record.candidates[0]
@@ -117,6 +113,7 @@ def _against(given: Candidate, best: Outcome, stated: Stated) -> Iterator[Findin
         else:
             yield _fault(reason.code, reason.message)
     if isinstance(given, ServingCandidate):
+        yield from compare.joined_ranks(given.layout)
         yield from compare.serving_findings(given, best)
     elif isinstance(given, TrainingCandidate):
         yield from compare.training_findings(given, best)
@@ -133,12 +130,15 @@ def _findings(stated: Stated, planned: Outcome) -> Iterator[Finding]:
     if _degrees_unknown(stated):
         return
     asked = request_of(stated, job)
+    if asked.senseless:
+        yield from asked.notes
+        return
     request = _with_dp(asked, planned)
     found = [*request.notes, *_size_faults(request if request.world_size else asked, job)]
     same = request.workload == job.workload
     best = planned if same else _plan(replace(job, workload=request.workload))
     chosen, given = best.record.chosen, None
-    if _degrees(request).gpus <= gpu_budget(job):
+    if request.degrees.gpus <= gpu_budget(job):
         given = _judged(job, request, one_server=serves(stated) and not asked.pins.dp)
         found += _against(given, best, stated)
     yield from found

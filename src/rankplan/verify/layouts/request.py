@@ -12,6 +12,7 @@ from rankplan.spec.frameworks import DP_OUTERMOST
 from rankplan.spec.job import EngineName, Job, Lengths, Serving, Training
 from rankplan.spec.layout import RECOMPUTES, Layout, Pins, Recompute
 from rankplan.spec.value import Value
+from rankplan.verify.layouts import experts
 from rankplan.verify.layouts.settings import Stated
 
 _NUMBER_WORDS = {"one": 1, "single": 1, "two": 2, "both": 2, "three": 3, "four": 4, "eight": 8}
@@ -24,6 +25,16 @@ class Request(Value, frozen=True, kw_only=True):
     world_size: int | None = None
     nodes: int | None = None
     notes: tuple[Finding, ...] = ()
+    senseless: bool = False  # the degrees make no layout, and a note says why
+
+    @property
+    def degrees(self) -> Layout:
+        """With no DP given, of one replica."""
+        pins = self.pins
+        layout = Layout(tp=pins.tp or 1, cp=pins.cp or 1, pp=pins.pp or 1, dp=1)
+        if pins.ep or pins.expert_tp:
+            layout = replace(layout, ep=pins.ep or 1, expert_tp=pins.expert_tp or 1)
+        return replace(layout, dp=pins.dp or layout.attention_dp)
 
 
 def serves(stated: Stated) -> bool:
@@ -170,7 +181,9 @@ def _training(stated: Stated, request: Request, job: Job, training: Training) ->
         global_batch=stated.count("global_batch") or training.global_batch,
         **changes,
     )
-    request = replace(request, pins=_training_pins(stated, request.pins), workload=workload)
+    pins = _training_pins(stated, request.pins)
+    pins = experts.in_training(stated, pins) if _experts_of(job) else pins
+    request = replace(request, pins=pins, workload=workload)
     if stated.program == "torchtitan" or {"shard", "replicate"} & stated.settings.keys():
         return _torchtitan(stated, request, job)
     if stated.is_command:
@@ -183,8 +196,17 @@ def _tokens_over_ranks(stated: Stated, pins: Pins) -> int | None:
     return each and each * (pins.cp or 1)
 
 
-def _serving(stated: Stated, request: Request, serving: Serving) -> Request:
+def _experts_of(job: Job) -> int | None:
+    shape = job.model.shape
+    return shape.experts.count if shape and shape.experts else None
+
+
+def _serving(stated: Stated, request: Request, job: Job, serving: Serving) -> Request:
     pins, notes = request.pins, request.notes
+    if _experts_of(job):
+        pins, refusal = experts.in_serving(stated, pins)
+        if refusal:
+            return replace(request, notes=(*notes, _refused(refusal)), senseless=True)
     if (inner := stated.count("cp_inside_tp") or 1) > 1:
         tp, rest = divmod(pins.tp or 1, inner)
         if rest:
@@ -201,21 +223,25 @@ def _serving(stated: Stated, request: Request, serving: Serving) -> Request:
 
 
 def _notes(stated: Stated, job: Job) -> Iterator[Finding]:
-    for key in ("layers", "hidden_size"):
-        given, own = stated.count(key), getattr(job.model, key)
-        if given and own and given != own:
+    sizes = {"layers": job.model.layers, "hidden_size": job.model.hidden_size}
+    for key, own in (sizes | {"experts": _experts_of(job)}).items():
+        if own and (given := stated.count(key)) and given != own:
             name = stated.settings[key].name
             message = f"{name} is {given}, but the job's model, which is judged, has {own}."
             yield Finding(code="other_model", severity="caution", message=message)
-    if (ep := stated.count("ep") or 1) > 1:
-        yield _unmodelled(f"EP {ep} is left out of the figures.")
+    degrees = {"EP": stated.count("ep"), "Attention DP": experts.attention_dp_inside_tp(stated)}
+    for name, degree in degrees.items():
+        if (degree or 1) > 1 and not _experts_of(job):
+            yield _unmodelled(
+                f"{name} {degree} is left out of the figures, as the job's model has no experts."
+            )
     if stated.switch("offload"):
         yield _unmodelled("Offloading to the host is left out of the figures.")
 
 
 def request_of(stated: Stated, job: Job) -> Request:
     tp, cp, pp = (stated.count(axis) or 1 for axis in ("tp", "cp", "pp"))
-    nodes, world_size, dp = _nodes(stated), stated.count("world_size"), stated.count("dp")
+    nodes, world_size, dp = _nodes(stated), stated.count("world_size"), experts.servers(stated)
     if nodes and str(stated.value("per_node")).isdecimal():
         world_size = world_size or nodes * (stated.count("per_node") or 1)
     if serves(stated):  # one server, which may be started many times
@@ -228,5 +254,5 @@ def request_of(stated: Stated, job: Job) -> Request:
         notes=tuple(_notes(stated, job)),
     )
     if isinstance(job.workload, Serving):
-        return _serving(stated, request, job.workload)
+        return _serving(stated, request, job, job.workload)
     return _training(stated, request, job, job.workload)

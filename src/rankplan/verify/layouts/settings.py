@@ -20,7 +20,9 @@ _DEGREES = {
     "pp": "pp pipeline_parallel pipeline_model_parallel pipeline_parallelism pipeline_stages",
     "dp": "dp data_parallel data_parallelism replicas num_replicas",
     "cp": "cp context_parallel context_parallelism ds_sequence_parallel prefill_context_parallel",
-    "ep": "ep expert_parallel expert_model_parallel",
+    "ep": "ep expert_parallel expert_model_parallel moe_expert_parallel moe_ep autoep",
+    "expert_tp": "expert_tp etp expert_tensor_parallel moe_tensor_parallel moe_tp",
+    "attention_dp": "attention_dp attn_dp attention_data_parallel",
     "cp_inside_tp": "dcp decode_context_parallel attn_cp attention_context_parallel",
     "shard": "dp_shard data_parallel_shard",
     "replicate": "dp_replicate data_parallel_replicate",
@@ -60,11 +62,17 @@ _OTHERS = {
     "recompute_full": "checkpoint_activations",
     "sequence_parallel": "sequence_parallel",
     "dp_outermost": "use_tp_pp_dp_mapping",
+    "ep_over_all": "enable_expert_parallel enable_ep_moe enable_deepep_moe",
+    "all_to_all_backend": "moe_a2a_backend",
+    "dp_attention": "enable_dp_attention enable_attention_dp",
+    "experts": "num_experts",
     "quantization": "quantization",
     "layers": "num_layers",
     "hidden_size": "hidden_size",
 }
 DEGREES = frozenset(_DEGREES)
+EXPERT_DEGREES = ("ep", "expert_tp")
+EXPERT_SWITCHES = ("ep_over_all", "all_to_all_backend", "dp_attention")
 
 
 class Unresolved(Value, frozen=True):
@@ -104,7 +112,8 @@ class Stated(Value, frozen=True, kw_only=True):
     def count(self, key: str, least: int = 1, most: int = MOST_COUNT) -> int | None:
         value = self.value(key)
         text = re.sub(r"\.0+$|[,_](?=\d{3})", "", str(value).strip())
-        if value is None or (text == "-1" and key in ("dp", "shard", "global_batch")):
+        optional = key in ("dp", "shard", "global_batch", *EXPERT_DEGREES)
+        if value is None or (text == "-1" and optional):
             return None  # -1 leaves it to the framework
         if re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most:
             return int(text)

@@ -11,7 +11,7 @@ from rankplan.cost.serving import floor
 from rankplan.cost.training.case import Layouts, case_of
 from rankplan.cost.training.step import work_of
 from rankplan.spec.job import Job, Serving
-from rankplan.spec.layout import Layout
+from rankplan.spec.layout import EXPERT_AXES, Layout
 from rankplan.spec.placement import Placement, rank_groups
 from rankplan.spec.value import Value
 from rankplan.verify.probe.trials import Leaves, Trial
@@ -60,13 +60,25 @@ def planned_of(job: Job, placement: Placement) -> Planned:
     return Planned(ranks=placement.layout.gpus, trials=tuple(trials), leaf_of=leaf_of)
 
 
+def _axis_of(priced_under: str, transfer: Transfer) -> str:
+    """Expert TP is priced under EP, and expert DP under DP, but they have groups of their own."""
+    return transfer.axes[0] if transfer.axes[0] in EXPERT_AXES else priced_under
+
+
 def _transfers(job: Job, layout: Layout) -> Iterator[tuple[str, Transfer]]:
     layers, hidden = job.model.layers, job.model.hidden_size
     if not isinstance(job.workload, Serving):
         work = work_of(case_of(job, job.workload), Layouts.of(layout))
-        yield from ((axis, each) for axis, made in work.transfers.items() for each in made)
+        for axis, made in work.transfers.items():
+            yield from ((_axis_of(axis, each), each) for each in made)
     elif layers and hidden:
         reduces = floor.decode_all_reduces(layers, hidden, job.workload)
         yield "tp", reduces
         yield "cp", floor.context_all_to_alls(layers, hidden, job.workload, layout.cp)
         yield "pp", Transfer(kind="send", axes=("pp",), bytes=reduces.bytes, count=1)
+        experts = job.model.shape and job.model.shape.experts
+        if experts and max(layout.degree("ep"), layout.attention_dp) > 1:
+            # A rank dispatches its share of the batch, each token once to each peer that needs it.
+            copies = min(experts.per_token * layout.degree("expert_tp"), layout.expert_ranks)
+            size = reduces.bytes * copies / (layout.tp * layout.cp)
+            yield "ep", Transfer(kind="all_to_all", axes=("expert_tp", "ep"), bytes=size, count=1)

@@ -1,10 +1,11 @@
 """The order of the tests, and the result. Every rank runs this, and gets the same answer."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import cast, get_args
 
 from msgspec.structs import replace
 
+from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.probe import Operation, Probe, RankSeen, Reach, Slow, Timing
 from rankplan.units import GB, US
 from rankplan.verify.probe import fit, rounds
@@ -41,7 +42,7 @@ def survey(bench: Bench, backend: str, ranks: Sequence[RankSeen], planned: Plann
     if "intra_leaf" in links and len(sound) > 1:
         ratio = _oversubscription(bench, sound, leaves, links["intra_leaf"].bandwidth_gb_s)
     for axis, trial in planned.trials:
-        bench.say(f"the plan's {axis.upper()} groups: {trial.operation}")
+        bench.say(f"the plan's {axis_name(cast(GroupAxis, axis))} groups: {trial.operation}")
         sized, times = bench.grown(trial, 2 * ENOUGH_S)
         timing = _timing(bench, _reach_of(bench, trial.groups, leaves), sized, times)
         timings.append(replace(timing, axis=axis))

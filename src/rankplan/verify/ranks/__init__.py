@@ -50,7 +50,8 @@ def _read(text: str, file: str, planned: Outcome) -> Seen:
 
 def _judge(seen: Seen, plan: Placement, planned: Outcome) -> list[Finding]:
     job = planned.job
-    layout = replace(plan.layout, dp=seen.replicas or plan.layout.dp)
+    replicas = seen.replicas or plan.layout.replicas
+    layout = replace(plan.layout, dp=replicas * plan.layout.attention_dp)
     ranks = seating.named(seen.ranks, job.hardware)
     hardware, found = seating.with_hosts(job.hardware, plan, list(seating.by_host(ranks)))
     unseated = seating.count_findings(seen, ranks, layout.gpus) + seating.crowding(ranks, hardware)

@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.place.allocation import order_hosts
-from rankplan.place.boundaries import BOUNDED_AXES, violations
+from rankplan.place.boundaries import BOUNDED_AXES, group_ranks, violations
 from rankplan.plural import counted
 from rankplan.readers.hardware.notes import some_names
+from rankplan.report.violations import group_name
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.findings import Finding
 from rankplan.spec.job import Job, Training
-from rankplan.spec.layout import Axis
+from rankplan.spec.layout import GroupAxis
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome, TrainingCandidate, Violation
 from rankplan.verify.ranks.seating import node_gpus
@@ -43,8 +44,12 @@ def _least_split(job: Job, seen: Placement, plan: Placement, fabric: Fabric) -> 
     for node in job.hardware.free:
         for at, island in enumerate(job.hardware.islands):
             room[int(fabric.domain_of_node[node.node]), at] += len(set(island) & set(node.gpus))
-    whole = sum(gpus // layout.tp for gpus in room.values())
-    return min(least[0], max(layout.gpus // layout.tp - whole, 0)), *least[1:]
+    # An expert group stays on NVLink if its replica does, and a replica has one for each stage.
+    tp_groups, replicas = (
+        max(layout.gpus // size - sum(gpus // size for gpus in room.values()), 0)
+        for size in (layout.tp, layout.replica_gpus)
+    )
+    return min(least[0], tp_groups), min(least[1], replicas * layout.pp), *least[2:]
 
 
 def split_groups(job: Job, seen: Placement, plan: Placement) -> list[Finding]:
@@ -61,21 +66,27 @@ def split_groups(job: Job, seen: Placement, plan: Placement) -> list[Finding]:
     found = []
     for axis, count, fewest in zip(BOUNDED_AXES, counts, least, strict=True):
         groups = [each for each in split if each.axis == axis]
-        sure = [g for g in groups if axis == "tp" or len({leaves[n] for n in g.nodes} - {()}) > 1]
+        sure = [
+            g
+            for g in groups
+            if g.boundary != "leaf" or len({leaves[n] for n in g.nodes} - {()}) > 1
+        ]
         if sure:
             avoidable = len(sure) > fewest and counts > least
             found.append(_split(axis, sure, fewest if avoidable else None, seen))
         elif count:
             message = (
-                f"Whether {counted(count, f'{axis.upper()} group')} stay under one leaf is "
+                f"Whether {counted(count, group_name(axis))} stay under one leaf is "
                 "unknown: the fabric lacks some of their nodes."
             )
             found.append(Finding(code="group_split", severity="unknown", message=message))
     return found
 
 
-def _split(axis: Axis, groups: list[Violation], fewest: int | None, seen: Placement) -> Finding:
-    total, first = seen.layout.gpus // seen.layout.degree(axis), groups[0]
+def _split(
+    axis: GroupAxis, groups: list[Violation], fewest: int | None, seen: Placement
+) -> Finding:
+    total, first = seen.layout.gpus // group_ranks(seen.layout, axis), groups[0]
     verdict = "No better order of these nodes was found."
     if fewest is not None:
         verdict = f"On the same nodes {f'only {fewest:,}' if fewest else 'none'} need be."

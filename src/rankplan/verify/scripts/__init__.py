@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
-from rankplan.verify.scripts import devices, kueue, manifests, nics, order
+from rankplan.verify.layouts import started
+from rankplan.verify.scripts import devices, experts, kueue, manifests, nics, order
 from rankplan.verify.scripts.calls import Setting, script_of
 from rankplan.verify.shell import Command, commands
 
@@ -13,7 +14,7 @@ _SHELL = re.compile(
     r"(?m)\A\s*+#![^\n]{0,40}sh\b|^#SBATCH\b|^[ \t]*+(?:export[ \t]+\w+="
     r"|(?:\w+=\S*+[ \t]+){0,20}+(?:(?:exec|time|nohup|env|sudo|uv run)[ \t]+)?"
     r"(?:[\w./~$-]{0,200}/)?"
-    r"(?:srun|sbatch|salloc|torchrun|deepspeed|mpirun|mpiexec|accelerate|ray|vllm|numactl"
+    r"(?:srun|sbatch|salloc|torchrun|deepspeed|mpirun|mpiexec|accelerate|ray|vllm|trtllm-serve|numactl"
     r"|python[\d.]*|bash|docker)[ \t]+[^\s:=]|(?:NCCL_IB_HCA|CUDA_VISIBLE_DEVICES)=)"
 )
 
@@ -23,11 +24,14 @@ def recognises(text: str) -> bool:
 
 
 def audit(text: str, file: str, planned: Outcome) -> list[Finding]:
+    span = None
+    if (shape := planned.job.model.shape) and shape.experts:
+        span = experts.span_of(started(text, planned), planned)
     # The last command shows the environment of a script that only sets variables.
     found = (
-        _manifest(text, planned)
+        _manifest(text, planned, span)
         if _is_manifest(text)
-        else _commands(commands(text + "\n\n:"), planned)
+        else _commands(commands(text + "\n\n:"), planned, span)
     )
     return sorted(dict.fromkeys(found), key=lambda each: each.line or 0)
 
@@ -37,16 +41,20 @@ def _is_manifest(text: str) -> bool:
     return "apiVersion" in text and not piped and bool(manifests.KIND.search(text))
 
 
-def _commands(found: Sequence[Command], planned: Outcome) -> Iterator[Finding]:
+def _commands(
+    found: Sequence[Command], planned: Outcome, span: experts.Span | None = None
+) -> Iterator[Finding]:
     script = script_of(found, planned)
     for traps in (order, nics, devices):
         yield from traps.findings(script)
+    if span:
+        yield from experts.segment_findings(script, span)
 
 
-def _manifest(text: str, planned: Outcome) -> Iterator[Finding]:
+def _manifest(text: str, planned: Outcome, span: experts.Span | None) -> Iterator[Finding]:
     for root in manifests.objects(text):
         templates = list(manifests.pod_templates(root))
-        yield from kueue.findings(root, templates)
+        yield from kueue.findings(root, templates, span)
         containers = [
             one for each in templates for one in each[0].at("spec", "containers").children()
         ]

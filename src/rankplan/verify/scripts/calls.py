@@ -166,5 +166,5 @@ def replica_nodes(planned: Outcome) -> int:
     """How many nodes talk to each other."""
     hosts, layout = len(planned.record.placement.hosts), planned.record.selected
     if isinstance(planned.job.workload, Serving) and layout:
-        return -(-layout.tp * layout.cp * layout.pp // planned.job.hardware.gpus_per_node)
+        return -(-layout.replica_gpus // planned.job.hardware.gpus_per_node)
     return hosts or len(planned.job.hardware.free)

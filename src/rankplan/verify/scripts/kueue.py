@@ -8,6 +8,7 @@ import msgspec
 
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.value import Value
+from rankplan.verify.scripts.experts import Span, slice_findings
 from rankplan.verify.scripts.manifests import Part
 
 _PREFIX = "kueue.x-k8s.io/podset-"
@@ -34,7 +35,7 @@ def _asked(part: Part) -> dict[str, Part]:
     return {e.path[-1].removeprefix(_PREFIX): e for e in given if e.path[-1].startswith(_PREFIX)}
 
 
-def findings(root: Part, templates: list[tuple[Part, ...]]) -> Iterator[Finding]:
+def findings(root: Part, templates: list[tuple[Part, ...]], span: Span | None) -> Iterator[Finding]:
     kind = root.at("kind").text
     for template, *owners in templates:
         asked, pods = _asked(template), _pods(kind, owners)
@@ -42,7 +43,12 @@ def findings(root: Part, templates: list[tuple[Part, ...]]) -> Iterator[Finding]
             message = "Kueue reads topology annotations only on the pod template."
             yield _said(misplaced, message, "Move it to the metadata beside the pod's spec.")
         yield from _rules(asked, kind)
-        yield from _slices(asked, pods)
+        sizes = _sizes(asked, owners)
+        yield from _slices(asked, sizes, pods)
+        if span and asked:
+            runs = [*sizes, *[pods] * (_MODES[0] in asked)]
+            line = (asked.get(_LAYERS) or asked.get(_SIZE) or next(iter(asked.values()))).line
+            yield from slice_findings(span, runs, pods, line)
         if asked:
             yield from _ranks(root, asked, owners)
         elif pods > 1 and not _placed_otherwise(root, template):
@@ -104,16 +110,23 @@ def _rules(asked: dict[str, Part], kind: str) -> Iterator[Finding]:
         yield _said(asked[_GROUP], message, f"Add {_PREFIX}{_MODES[0]}.")
 
 
-def _slices(asked: dict[str, Part], pods: int) -> Iterator[Finding]:
+def _sizes(asked: dict[str, Part], owners: list[Part]) -> list[int]:
+    """The pods in a slice of each layer. In a JobSet, a slice with no size is one Job."""
+    if _LAYERS in asked:
+        try:
+            layers = msgspec.json.decode(asked[_LAYERS].text, type=list[_Layer])
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return []
+        return [layer.size for layer in layers]
+    if _SIZE in asked:
+        return [asked[_SIZE].count or 0]
+    return [owners[0].at("parallelism").count or 1] if _LEVEL in asked and owners else []
+
+
+def _slices(asked: dict[str, Part], sizes: list[int], pods: int) -> Iterator[Finding]:
     part = asked.get(_LAYERS) or asked.get(_SIZE)
     if part is None:
         return
-    sizes = [part.count or 0]
-    if _LAYERS in asked:
-        try:
-            sizes = [layer.size for layer in msgspec.json.decode(part.text, type=list[_Layer])]
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            sizes = []
     if not 1 <= len(sizes) <= _MAX_LAYERS:
         fix = 'Write a JSON list of {"topology": LABEL, "size": PODS}, coarsest first.'
         yield _said(part, f"This is not a list of 1 to {_MAX_LAYERS} layers.", fix)

@@ -1,0 +1,85 @@
+"""Whether what a script asks of the scheduler keeps each expert group together."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.job import Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.plan import Outcome
+from rankplan.spec.value import Value
+from rankplan.verify.scripts.calls import Script, last_option
+
+
+class Span(Value, frozen=True):
+    """The nodes in a row that hold whole expert groups, and the units that they fit in."""
+
+    ranks: int
+    nodes: int
+    unit: str
+    room: tuple[int, ...]  # the free nodes of each unit
+
+    def kept_by(self, run_nodes: int) -> bool:
+        return run_nodes % self.nodes == 0 and 0 < run_nodes <= max(self.room)
+
+    def finding(self, cause: str, line: int, fix: str, *, nodes: int, asked: bool) -> Finding:
+        """A fault only where a request is wrong, and a right one could be met."""
+        whole = sum(free // self.nodes for free in self.room) * self.nodes
+        severity: Severity = "fault" if asked and whole >= nodes else "caution"
+        message = (
+            f"An expert group of {self.ranks:,} ranks needs {self.nodes:,} nodes in one "
+            f"{self.unit}, and {cause}. A split group slows or stalls every all-to-all."
+        )
+        if whole < nodes:
+            fix = f"Free nodes make whole groups on only {whole:,} of {nodes:,}. Lower EP."
+        return Finding(code="group_split", severity=severity, message=message, line=line, fix=fix)
+
+
+def span_of(layout: Layout | None, planned: Outcome) -> Span | None:
+    """None where a group fits in a node, fits in no unit, or cannot leave the only one."""
+    if layout is None:
+        return None
+    hardware, ranks = planned.job.hardware, layout.expert_ranks
+    # An engine puts a replica's stages between its DP ranks.
+    strided = isinstance(planned.job.workload, Serving) and layout.attention_dp > 1
+    gpus = layout.replica_gpus if strided else ranks
+    nodes = math.lcm(gpus, hardware.gpus_per_node) // hardware.gpus_per_node
+    free = [hardware.cluster.nodes[each.node] for each in hardware.free]
+    units = {
+        "NVLink domain": Counter(node.nvlink_domain for node in free if node.nvlink_domain),
+        "leaf": Counter(node.switches[0] for node in free if node.switches),
+    }
+    for unit, sizes in units.items():
+        if 1 < nodes <= max(sizes.values(), default=0):
+            return Span(ranks, nodes, unit, tuple(sizes.values())) if len(sizes) > 1 else None
+    return None
+
+
+def segment_findings(script: Script, span: Span) -> Iterator[Finding]:
+    requests = script.named("sbatch", "salloc") or script.named("srun")
+    segment, count = last_option(requests, "--segment"), last_option(requests, "-N", "--nodes")
+    nodes = (count and count.number) or len(script.planned.record.placement.hosts)
+    fix = f"Ask for --segment={span.nodes}."
+    if segment and segment.number is None:
+        yield segment.unresolved("Whether expert groups stay together")
+    elif segment and not span.kept_by(min(segment.number or 0, nodes or span.nodes)):
+        cause = f"--segment={segment.number} does not keep them so"
+        yield span.finding(cause, segment.line, fix, nodes=nodes, asked=True)
+    elif count and not segment:
+        blocks = span.unit != "leaf" or script.planned.job.hardware.cluster.slurm_blocks
+        if blocks and not last_option(requests, "-w", "--nodelist", "-F", "--nodefile"):
+            yield span.finding(
+                "no --segment asks for that", count.line, fix, nodes=nodes, asked=False
+            )
+
+
+def slice_findings(span: Span, sizes: Sequence[int], pods: int, line: int) -> Iterator[Finding]:
+    """`sizes` are the runs of pods that Kueue must keep together. A pod is taken as a node."""
+    if pods >= span.nodes and not any(map(span.kept_by, sizes)):
+        slices = " or ".join(f"{size:,}" for size in sizes if size < pods)
+        cause = (
+            f"slices of {slices} pods do not keep them so" if slices else "no slice requires that"
+        )
+        fix = f"Require slices of {span.nodes} pods at the level of the {span.unit}."
+        yield span.finding(cause, line, fix, nodes=pods, asked=bool(slices))
