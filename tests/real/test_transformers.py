@@ -26,6 +26,17 @@ SMALL = {
     "ffn_size": 1000,
     "vocab_size": 3001,
     "window": 77,
+    "experts": 16,
+    "experts_per_token": 3,
+    "expert_ffn_size": 200,
+    "shared_experts": 3,
+    "shared_ffn_size": 520,
+    "dense_layers": 2,
+    "query_rank": 96,
+    "kv_rank": 40,
+    "rope_size": 16,
+    "nope_size": 24,
+    "value_size": 56,
 }
 
 
@@ -51,6 +62,8 @@ def small_keys(model_type):
     }
     if model_type == "helium":  # its output projection is square
         keys["head_dim"] = 32
+    if TABLE.families[model_type].has_latent:  # these classes' head_dim is the rotary part's
+        keys |= {"num_key_value_heads": SMALL["heads"], "head_dim": SMALL["rope_size"]}
     if model_type == "gpt_neo":
         keys["attention_types"] = [[["global", "local"], 3], [["global"], 1]]
     return keys | {"pad_token_id": 0}
@@ -80,8 +93,12 @@ def test_class_defaults(model_type, tmp_path):
         "hunyuan_v1_dense": {"head_dim": 128},
         "ministral": {"head_dim": 128},
     }.get(model_type, {})
-    config.update(keys)
-    model = read(tmp_path, {"model_type": model_type})
+    # These leave one that a config has to state.
+    stated = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}.get(
+        model_type, {}
+    )
+    config.update(keys | stated)
+    model = read(tmp_path, stated | {"model_type": model_type})
     assert_same(model, config)
     assert model.max_context == getattr(config, "max_position_embeddings", model.max_context)
 
@@ -107,11 +124,34 @@ def test_varied_sizes_and_each_flag(model_type, tmp_path):
         ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True}),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 21}),
         ("gemma3_text", {"sliding_window_pattern": 3}),
+        ("qwen2_moe", {"mlp_only_layers": [1, 0], "use_sliding_window": True}),
+        ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 7}),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}),
+        ("qwen3_moe", {"num_experts": 0}),
+        ("deepseek_v3", {"q_lora_rank": None, "first_k_dense_replace": 0}),
     ],
 )
 def test_variants(model_type, keys, tmp_path):
     config = transformers.AutoConfig.for_model(model_type, **keys)
     assert_same(read(tmp_path, keys | {"model_type": model_type}), config)
+
+
+@pytest.mark.parametrize("model_type", [f for f in FAMILIES if TABLE.families[f].has_experts])
+def test_experts_and_cache(model_type, tmp_path):
+    keys = small_keys(model_type)
+    if "n_group" in transformers.AutoConfig.for_model(model_type).to_dict():
+        keys |= {"n_group": 1, "topk_group": 1}
+    shape = read(tmp_path, keys | {"model_type": model_type}).shape
+    config = transformers.AutoConfig.for_model(model_type, **keys)
+    real = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    routed = sum(p.numel() for name, p in real.named_parameters() if ".experts." in name)
+    idle = routed * (SMALL["experts"] - config.num_experts_per_tok) // SMALL["experts"]
+    assert (shape.parameters, shape.active_parameters) == (count(real), count(real) - idle)
+
+    with torch.no_grad():
+        cache = real(torch.tensor([[1]]), use_cache=True).past_key_values
+    cached = shape.latent.cached_size if shape.latent else 2 * shape.kv_size
+    assert {layer.keys.numel() + layer.values.numel() for layer in cache.layers} == {cached}
 
 
 @pytest.mark.parametrize("model_type", sorted(TABLE.wrapped))
@@ -125,7 +165,7 @@ def test_multimodal_language_model(model_type, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["bert", "t5", "mamba2", "falcon_h1", "mllama", "mixtral", "minicpm3", "gemma3n"]
+    "model_type", ["bert", "t5", "mamba2", "falcon_h1", "mllama", "dbrx", "minicpm3", "gemma3n"]
 )
 def test_other_architectures_are_refused_by_name(model_type, tmp_path):
     config = transformers.AutoConfig.for_model(model_type)

@@ -117,7 +117,7 @@ def _experts_key(fields: Fields) -> str | None:
     for key, value in {**fields.values, **(nested if isinstance(nested, dict) else {})}.items():
         count = value[0] if isinstance(value, list) and value else value
         if re.fullmatch(_EXPERT_KEYS, key) and isinstance(count, int | float) and count > 1:
-            return key
+            return str(key)
     return None
 
 

@@ -61,6 +61,8 @@ def plain_shape(sizes: dict[str, int], *, gated_mlp: bool, tied_embeddings: bool
     """A shape with two norms a layer and no biases, which come to under 0.2% of any model."""
     return Shape(
         **sizes,
+        experts=None,
+        latent=None,
         gated_mlp=gated_mlp,
         tied_embeddings=tied_embeddings,
         layer_vector_parameters=2 * sizes["hidden_size"],

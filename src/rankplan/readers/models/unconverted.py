@@ -41,9 +41,10 @@ def with_unconverted(quantization: Quantization, fields: Fields, shape: Shape) -
         routed += sum(size for _, size in experts)
         plain_kept += sum(size for names, size in others if is_kept(layer, names))
         routed_kept += sum(size for names, size in experts if is_kept(layer, names))
-    # The "mxfp4" method converts nothing but experts, whatever the lists say.
-    if routed and (plain_kept == plain or quantization.method == "mxfp4"):
-        return replace(quantization, experts_only=True, unquantized_share=routed_kept / routed)
+    if routed and quantization.method == "mxfp4":  # it converts experts alone, whatever is listed
+        plain_kept = plain
+    if routed and plain_kept == plain and not routed_kept:
+        return replace(quantization, experts_only=True)
     return replace(quantization, unquantized_share=(plain_kept + routed_kept) / (plain + routed))
 
 
