@@ -62,7 +62,8 @@ class ServedLayout(Section, frozen=True, kw_only=True):
     tp: Annotated[Count | None, _about("Default 1")] = None
     cp: Annotated[Count | None, _about("Default 1")] = None
     pp: Annotated[Count | None, _about("Default 1")] = None
-    dp: Annotated[Count | None, _about("The replicas that shared the load; default all")] = None
+    dp: Annotated[Count | None, _about("The DP ranks that shared the load; default all")] = None
+    ep: Annotated[Count | None, _about("Default 1")] = None
 
 
 class LoadTestSection(Section, frozen=True, kw_only=True):

@@ -31,11 +31,23 @@ def with_load_tests(
     return replace(job, workload=replace(serving, load_tests=tuple(tests)))
 
 
+def _replicas(test: LoadTest, dp: int | None, place: str) -> int | None:
+    """DP ranks that share their experts are one replica."""
+    together = max((test.ep or 1) // ((test.tp or 1) * (test.cp or 1)), 1)
+    if dp and dp % together:
+        raise InputError(
+            f"EP {test.ep} takes {together} DP ranks, which does not divide DP {dp}",
+            place=place,
+            remedy="Give the entry a layout whose dp counts every attention DP rank.",
+        )
+    return dp and dp // together
+
+
 def _laid_out(
     test: LoadTest, given: ServedLayout | None, job: Job, serving: Serving, place: str
 ) -> LoadTest:
     if test.layout_recorded:
-        for axis in ("tp", "cp", "pp") if given else ():
+        for axis in ("tp", "cp", "pp", "ep") if given else ():
             if (said := getattr(given, axis)) not in (None, recorded := getattr(test, axis)):
                 raise InputError(
                     f"{said} contradicts the {axis.upper()} {recorded} that {test.name} records",
@@ -43,7 +55,7 @@ def _laid_out(
                     remedy="Remove the layout, or cite the right file.",
                 )
         # Behind a router, the file describes only the server that answered.
-        return replace(test, replicas=(given and given.dp) or test.replicas)
+        return replace(test, replicas=_replicas(test, given and given.dp, place) or test.replicas)
     pins = job.pins
     if given is None and pins.tp is None:
         raise InputError(
@@ -59,12 +71,18 @@ def _laid_out(
             place=place,
             remedy="Correct the layout, or cite the right file.",
         )
-    replicas = stated.dp or pins.dp
+    ep = stated.ep or test.ep or 1
+    if test.ep not in (None, ep):
+        remedy = "Correct the layout, or cite the right file."
+        raise InputError(f"{test.name} notes EP {test.ep}, not {ep}", place=place, remedy=remedy)
+    sparse = job.model.shape and job.model.shape.experts
+    test = replace(test, tp=tp, cp=cp, pp=pp, ep=ep if sparse else None)
+    replicas = _replicas(test, stated.dp or pins.dp, place)
     if replicas is None and serving.requests_per_s:
         raise InputError(
             f"{test.name} does not record how many replicas it loaded, and sizing needs that",
             place=place,
             remedy="Give the entry a layout with dp.",
         )
-    most = max((serving.gpus or job.hardware.free_gpus) // (tp * cp * pp), 1)
-    return replace(test, tp=tp, cp=cp, pp=pp, replicas=replicas or most)
+    most = max((serving.gpus or job.hardware.free_gpus) // (max(tp * cp, test.ep or 1) * pp), 1)
+    return replace(test, replicas=replicas or most)

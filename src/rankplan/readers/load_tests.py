@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rankplan.errors import InputError
 from rankplan.readers.documents import load_json
@@ -134,31 +135,39 @@ def _noted_degree(run: object, short: str, long: str) -> int | None:
     return next((int(each) for each in values if re.fullmatch("[1-9][0-9]{0,5}", each)), None)
 
 
+def _noted_layout(run: object) -> dict[str, Any]:
+    names = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
+    return {short: _noted_degree(run, short, long) for short, long in names.items()}
+
+
+def _server_layout(run: object) -> dict[str, Any]:
+    """SGLang's. Its TP size also counts the CP ranks, and those of attention DP."""
+    if not (ranks := _count(run, "server_info.tp_size")):
+        return {}
+    sizes = ("attn_cp", "pp", "dp", "ep")
+    cp, pp, dp, ep = (_count(run, f"server_info.{each}_size") or 1 for each in sizes)
+    found = {"tp": max(ranks // cp, 1), "cp": cp, "pp": pp, "ep": ep, "replicas": dp}
+    if dp == 1 or not _at(run, "server_info.enable_dp_attention"):
+        return found
+    whole_experts = {"tp": max(ranks // cp // dp, 1)} if ep == ranks else {"ep": None}
+    return found | whole_experts | {"replicas": 1}
+
+
 def _bench_serve(run: object, name: str) -> LoadTest | None:
     """ITL is never read: these tools time streamed chunks, which may hold several tokens."""
     if not (completed := _count(run, "completed")):
         return None
     server = _at(run, "server_info")
     sglang = isinstance(run, dict) and bool({"server_info", "mean_e2e_latency_ms"} & run.keys())
-    tp = _count(run, "server_info.tp_size") or None
-    replicas = _count(run, "server_info.dp_size") or 1
-    if _at(server, "enable_dp_attention"):  # its DP ranks are inside the TP group
-        replicas = 1
-    cp = _count(run, "server_info.attn_cp_size") or 1
+    recorded = _server_layout(run)
     models = (_at(server, "model_path"), _at(server, "served_model_name"), _at(run, "model_id"))
     return LoadTest(
         name=name,
         tool="sglang" if sglang else "vllm",
         models=_names(*models),
-        engine="sglang" if tp else None,
-        # SGLang's TP size counts the CP ranks too.
-        tp=max(tp // cp, 1) if tp else _noted_degree(run, "tp", "tensor"),
-        cp=tp and cp,
-        pp=(_count(run, "server_info.pp_size") or 1)
-        if tp
-        else _noted_degree(run, "pp", "pipeline"),
-        replicas=tp and replicas,
-        layout_recorded=bool(tp),
+        engine="sglang" if recorded else None,
+        **(recorded or _noted_layout(run)),
+        layout_recorded=bool(recorded),
         completed=completed,
         failed=_bench_failures(run, completed),
         input_tokens=_needed(run, "total_input_tokens") / completed,

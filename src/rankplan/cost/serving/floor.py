@@ -1,8 +1,11 @@
 """The planning figures of a serving layout: its collective floor, pipeline and context traffic."""
 
 from rankplan.cost.collectives import Transfer, pattern_s, rate_on
+from rankplan.cost.serving.experts import Leg, exchange_s
 from rankplan.spec.hardware import Link
 from rankplan.spec.job import Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.model import Shape
 
 ACTIVATION_BYTES = 2  # whatever the weights' precision
 
@@ -23,6 +26,14 @@ def decode_floor_s(transfer: Transfer, tp: int, link: Link) -> float:
     """Ring all-reduces, with every step on the slowest link that the group spans."""
     each_s = pattern_s(transfer.kind, "ring", transfer.bytes, rate_on(link, tp))
     return float(transfer.count * each_s)
+
+
+def expert_floor_s(shape: Shape, serving: Serving, layout: Layout, legs: tuple[Leg, ...]) -> float:
+    """What attention DP adds to a decode step: each of its ranks dispatches a batch."""
+    if not shape.experts:
+        return 0.0
+    batch_bytes = serving.decode_batch * shape.hidden_size * ACTIVATION_BYTES
+    return float(shape.expert_layers * exchange_s(shape.experts, layout, legs, batch_bytes))
 
 
 def context_exchange_s(transfer: Transfer, cp: int, link: Link) -> float:

@@ -27,6 +27,7 @@ def most_concurrency(replica: Replica) -> Num:
     """As many requests as the cache and the engine's batch limit hold."""
     held = mean_context_tokens(replica, replica.constants["reserved_output_share"])
     sequences = engine_limits(replica.serving, replica.gpu)[1] * replica.layout.pp
+    sequences = sequences * replica.attention_dp
     return np.clip(replica.cache_tokens / held, 1, sequences)
 
 

@@ -15,6 +15,8 @@ from rankplan.cost.serving.engines import (
     vllm_counts_graphs,
 )
 from rankplan.cost.serving.weights import (
+    cached_values,
+    expert_width,
     kv_heads_per_rank,
     mlp_ranks,
     stage_layers,
@@ -60,11 +62,11 @@ class _Rank(Value, frozen=True, kw_only=True):
     activations: float
     cuda_graphs: float
     non_torch: float
-    token: float  # the cache of one token of the replica's context
+    token: float  # the cache of one token of its attention group's context
 
 
 def _layer_token_bytes(shape: Shape, serving: Serving, layout: Layout) -> float:
-    values = 2 * kv_heads_per_rank(shape, layout.tp) * shape.head_size
+    values = cached_values(shape, layout.tp)
     shards = 1 if serving.engine == "sglang" else layout.cp  # its CP ranks each keep every token
     return values * BYTES_PER_VALUE[serving.kv_precision] / shards
 
@@ -93,6 +95,20 @@ def _needed_tokens(shape: Shape, serving: Serving, gpu: Gpu) -> int:
     return math.ceil(held / block) * block
 
 
+def _mlp_values(shape: Shape, serving: Serving, layout: Layout) -> float:
+    """What the widest MLP holds for each token of a rank's step."""
+    ranks, experts = mlp_ranks(serving, layout), shape.experts
+    plain = shape.mlp_matrices * shape.ffn_size / ranks
+    if not experts:
+        return plain
+    # SGLang divides a step's tokens among its attention DP ranks; the others give each as many.
+    senders = 1 if serving.engine == "sglang" else layout.attention_dp
+    gathered = 2 * senders * shape.hidden_size * (layout.attention_dp > 1)
+    copy = shape.hidden_size + shape.mlp_matrices * expert_width(experts, layout, serving.precision)
+    routed = senders * experts.per_token / layout.degree("ep") * copy
+    return max(gathered + routed, plain if experts.dense_layers else 0)
+
+
 def _activation_bytes(
     shape: Shape, serving: Serving, layout: Layout, gpu: Gpu, sampler_bytes: float
 ) -> tuple[float, float]:
@@ -100,7 +116,7 @@ def _activation_bytes(
     tokens, sequences = engine_limits(serving, gpu)
     value_bytes = activation_bytes(serving)
     hidden = tokens * shape.hidden_size * value_bytes
-    mlp = tokens * shape.mlp_matrices * shape.ffn_size / mlp_ranks(serving, layout) * value_bytes
+    mlp = tokens * _mlp_values(shape, serving, layout) * value_bytes
     received = 2 * hidden if layout.pp > 1 else 0  # the hidden states and the residual
     forward = _HIDDEN_COPIES * hidden + mlp
     sampling = hidden + sequences * shape.vocab_size * (value_bytes + sampler_bytes)
@@ -115,7 +131,7 @@ def _ranks(
     if shape is None:
         return []
     early, last = _activation_bytes(shape, serving, layout, gpu, known["sampler_bytes"])
-    buffers_gib = known["tp_buffers_gib"] if layout.tp * layout.cp > 1 else 0
+    buffers_gib = known["tp_buffers_gib"] if layout.replica_gpus > layout.pp else 0
     weights = stage_weight_bytes(model, shape, serving, layout)
     return [
         _Rank(
@@ -208,6 +224,6 @@ def replica_memory(
         breakdown_gib=_breakdown(worst, tokens, gpu),
         reserve_gib=reserve_gib,
         fits=misfit is None,
-        cache_tokens=tokens,
+        cache_tokens=tokens * layout.attention_dp,
         misfit=misfit,
     )

@@ -2,6 +2,7 @@
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Num
+from rankplan.cost.serving.experts import Leg
 from rankplan.spec.hardware import Gpu, Link
 from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout
@@ -16,6 +17,7 @@ class Links(Value, frozen=True, kw_only=True):
     tp_on_nvlink: bool  # on one island of a node, where the engine's own all-reduce runs
     cp: Link
     pp: Link
+    experts: tuple[Leg, ...] = ()  # none without attention DP, as every rank has every token
 
 
 class Replica(Value, frozen=True, kw_only=True):
@@ -27,7 +29,12 @@ class Replica(Value, frozen=True, kw_only=True):
     gpu: Gpu
     links: Links
     cache_tokens: Num
-    constants: dict[str, Num]  # see data/serving.toml
+    constants: dict[str, Num]  # see data/serving.toml and data/serving_experts.toml
+    experts_only: bool = False  # all but the routed experts is left at 16 bits
+
+    @property
+    def attention_dp(self) -> int:
+        return self.layout.attention_dp if self.shape.experts else 1
 
 
 def kinds_of(gpu: Gpu, serving: Serving) -> dict[str, str | None]:
@@ -36,4 +43,5 @@ def kinds_of(gpu: Gpu, serving: Serving) -> dict[str, str | None]:
 
 
 def constants_of(gpu: Gpu, serving: Serving) -> dict[str, Num]:
-    return constants.values("serving", kinds_of(gpu, serving))
+    kinds = kinds_of(gpu, serving)
+    return constants.values("serving", kinds) | constants.values("serving_experts", kinds)

@@ -4,10 +4,12 @@ import numpy as np
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Num, Protocol, pattern_s, rate_on
+from rankplan.cost.serving.experts import exchange_s, most_touched
 from rankplan.cost.serving.floor import ACTIVATION_BYTES
 from rankplan.cost.serving.memory import held_tokens
 from rankplan.cost.serving.replica import Replica
-from rankplan.cost.serving.weights import kv_heads_per_rank, mlp_ranks
+from rankplan.cost.serving.weights import attention_weights, cached_values, expert_width, mlp_ranks
+from rankplan.spec.model import Experts
 from rankplan.spec.precision import BYTES_PER_VALUE
 from rankplan.spec.value import Value
 from rankplan.units import GB, TERA, US
@@ -28,16 +30,27 @@ def _rates(replica: Replica) -> tuple[Num, Num]:
     return bytes_s, tflops * TERA * tuned["matmul_efficiency"]
 
 
-def _matmul_s(replica: Replica, tokens: Num, weights: Num, *, quantized: bool) -> Num:
-    """Reading the weights and multiplying by them overlap in part."""
+def _read_and_multiply_s(
+    replica: Replica, tokens: Num, weights: Num, *, quantized: bool
+) -> tuple[Num, Num]:
     (bytes_s, flops_s), precision = _rates(replica), replica.serving.precision
     weight_bytes = BYTES_PER_VALUE[precision]
     # Four-bit weights are widened before they are multiplied.
     if quantized and (precision == "int8" or (precision == "fp8" and replica.gpu.fp8_tflops)):
         flops_s = flops_s * replica.constants["fp8_speedup"]
     read_s = weights * (weight_bytes if quantized else max(weight_bytes, 2)) / bytes_s
+    return read_s, 2 * tokens * weights / flops_s
+
+
+def _roofline_s(replica: Replica, read_s: Num, multiply_s: Num) -> Num:
+    """Reading and multiplying overlap in part."""
     norm = replica.constants["roofline_norm"]
-    return (read_s**norm + (2 * tokens * weights / flops_s) ** norm) ** (1 / norm)
+    return (read_s**norm + multiply_s**norm) ** (1 / norm)
+
+
+def _matmul_s(replica: Replica, tokens: Num, weights: Num, *, quantized: bool) -> Num:
+    times_s = _read_and_multiply_s(replica, tokens, weights, quantized=quantized)
+    return _roofline_s(replica, *times_s)
 
 
 def mean_context_tokens(replica: Replica, output_share: Num) -> Num:
@@ -58,8 +71,8 @@ def _attention_s(replica: Replica, batch: Batch) -> Num:
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
     bytes_s, flops_s = _rates(replica)
     value_bytes = BYTES_PER_VALUE[replica.serving.kv_precision]
-    token_bytes = 2 * kv_heads_per_rank(shape, layout.tp) * shape.head_size * value_bytes
-    cache_s = batch.decoding * mean_context_tokens(replica, 0.5) * token_bytes / bytes_s
+    cached = batch.decoding * mean_context_tokens(replica, 0.5)
+    cache_s = cached * cached_values(shape, layout.tp) * value_bytes / bytes_s
     cache_s = (
         cache_s / tuned["cache_efficiency"] * (tuned["narrow_cache_cost"] if value_bytes < 2 else 1)
     )
@@ -68,7 +81,11 @@ def _attention_s(replica: Replica, batch: Batch) -> Num:
         share * n * held_tokens(shape, n / 2) for n, share in replica.serving.input_tokens.shares
     )
     attention_flops_s = flops_s / tuned["matmul_efficiency"] * tuned["attention_efficiency"]
-    prompts_s = batch.prompts * 4 * pairs * shape.query_size / layout.tp / attention_flops_s
+    pair_flops = 2 * (shape.query_size + shape.output_size) / layout.tp
+    prompts_s = batch.prompts * pairs * pair_flops / attention_flops_s
+    if latent := shape.latent:  # every head multiplies by the whole latent, as key and as value
+        flops = 2 * cached * shape.heads / layout.tp * (latent.cached_size + latent.kv_rank)
+        cache_s = _roofline_s(replica, cache_s, flops / attention_flops_s)
     copied = replica.serving.engine == "sglang"  # its CP ranks each keep every token
     return cache_s / (1 if copied else layout.cp) + prompts_s / layout.cp
 
@@ -94,37 +111,80 @@ def _traffic_s(replica: Replica, stream_bytes: Num) -> Num:
     return 2 * (reduce_s * tuned["all_reduce_wait"] * (ranks > 1) + exchange_s * (layout.cp > 1))
 
 
-def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
-    shape, tuned = replica.shape, replica.constants
-    tp = mlp_ranks(replica.serving, replica.layout)
-    kv = 2 * shape.hidden_size * shape.head_size
-    weights = (shape.layer_matrix_parameters - kv * shape.kv_heads) / tp + kv * kv_heads_per_rank(
-        shape, tp
+def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num) -> Num:
+    """One layer's routed experts on the busiest rank. `tokens` are those of the whole replica."""
+    shape, layout, tuned = replica.shape, replica.layout, replica.constants
+    precision, ep = replica.serving.precision, layout.degree("ep")
+    imbalance = min(replica.serving.expert_imbalance, ep)
+    copies = tokens * experts.per_token / ep * imbalance
+    touched = most_touched(experts, ep, tokens, tuned["routing_skew"])
+    width = shape.mlp_matrices * expert_width(experts, layout, precision)
+    read_s, multiply_s = _read_and_multiply_s(
+        replica, copies / touched, touched * width * shape.hidden_size, quantized=True
     )
-    # Two fused sums and norms each read and write the stream twice.
-    touched = (
-        8 * shape.hidden_size + (2 * shape.query_size + shape.mlp_matrices * shape.ffn_size) / tp
+    if BYTES_PER_VALUE[precision] < 1:
+        read_s = read_s * tuned["widened_read_cost"]
+    grouped_s = _roofline_s(
+        replica, read_s / tuned["expert_read_efficiency"], multiply_s / tuned["grouped_efficiency"]
     )
-    quantized = BYTES_PER_VALUE[replica.serving.precision] < 2
+    moved = copies * (tuned["permute_passes"] * shape.hidden_size + width)
+    stream_bytes = own_tokens * shape.hidden_size * ACTIVATION_BYTES
     return (
-        _matmul_s(replica, tokens, weights, quantized=True)
+        grouped_s
+        + _matmul_s(replica, own_tokens, shape.router_parameters, quantized=False)
+        + moved * ACTIVATION_BYTES / _rates(replica)[0]
+        + exchange_s(experts, layout, replica.links.experts, stream_bytes * imbalance, _nccl())
+        + tuned["expert_layer_us"] * US
+    )
+
+
+def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
+    """The mean layer, without its routed experts."""
+    shape, tuned = replica.shape, replica.constants
+    tp, mlp = mlp_ranks(replica.serving, replica.layout), shape.mlp_matrices * shape.plain_ffn_size
+    weights = attention_weights(shape, tp, tp) + mlp * shape.hidden_size / tp
+    # Two fused sums and norms each read and write the stream twice.
+    touched = 8 * shape.hidden_size + (2 * shape.query_size + mlp) / tp
+    quantized = BYTES_PER_VALUE[replica.serving.precision] < 2 and not replica.experts_only
+    fixed_us = tuned["layer_us"] + quantized * tuned["quantized_layer_us"]
+    return (
+        _matmul_s(replica, tokens, weights, quantized=quantized)
         + _attention_s(replica, batch)
         + tokens * touched * ACTIVATION_BYTES * tuned["elementwise_factor"] / _rates(replica)[0]
         + _traffic_s(replica, tokens * shape.hidden_size * ACTIVATION_BYTES)
-        + (tuned["layer_us"] + quantized * tuned["quantized_layer_us"]) * US
+        + (fixed_us + (tuned["latent_layer_us"] if shape.latent else 0)) * US
     )
 
 
+def _busiest(batch: Batch, ranks: int) -> Batch:
+    """The part of the attention DP rank that the others wait for. No request is split."""
+    if ranks == 1:
+        return batch
+    counts = (batch.decoding, batch.prompts)
+    decoding, prompts = (np.maximum(each / ranks, np.minimum(each, 1)) for each in counts)
+    return Batch(decoding=decoding, prompts=prompts)
+
+
+def _tokens(replica: Replica, batch: Batch) -> Num:
+    """CP ranks share out either the weights or a prompt's tokens."""
+    shards = replica.layout.tp * replica.layout.cp / mlp_ranks(replica.serving, replica.layout)
+    return batch.decoding + batch.prompts * replica.serving.input_tokens.mean / shards
+
+
 def step_s(replica: Replica, batch: Batch) -> Num:
-    """Through all stages. CP ranks share out either the weights or a prompt's tokens."""
+    """Through all stages."""
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
-    token_shards = layout.tp * layout.cp / mlp_ranks(replica.serving, layout)
-    tokens = batch.decoding + batch.prompts * replica.serving.input_tokens.mean / token_shards
-    layer_s = _layer_s(replica, batch, tokens)
+    own = _busiest(batch, replica.attention_dp)
+    tokens = _tokens(replica, own)
+    layer_s, eager_us = _layer_s(replica, own, tokens), tuned["eager_layer_us"]
+    if shape.experts:
+        share = shape.expert_layers / shape.layers
+        routed_s = _experts_s(replica, shape.experts, _tokens(replica, batch), tokens)
+        layer_s, eager_us = layer_s + share * routed_s, eager_us + share * tuned["expert_eager_us"]
     # A step with a prompt in it runs outside the CUDA graphs, so the host may be the slower.
-    eager_s = (batch.prompts > 0) * tuned["eager_layer_us"] * US
+    eager_s = (batch.prompts > 0) * eager_us * US
     layer_s = (layer_s**4 + eager_s**4) ** (1 / 4)
-    sampled = batch.decoding + batch.prompts
+    sampled = own.decoding + own.prompts
     head_s = _matmul_s(replica, sampled, shape.embedding_parameters / layout.tp, quantized=False)
     sent_bytes = tokens * shape.hidden_size * ACTIVATION_BYTES / layout.tp
     send_s = pattern_s("send", "chain", sent_bytes, rate_on(replica.links.pp, layout.pp), _nccl())

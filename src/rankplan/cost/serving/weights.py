@@ -1,15 +1,17 @@
 """The weights on one rank of each stage of a serving replica."""
 
 import math
+from itertools import accumulate, pairwise
 
 from rankplan.cost.serving.engines import VOCAB_MULTIPLE, activation_bytes
 from rankplan.spec.job import EngineName, Serving
 from rankplan.spec.layout import Layout
-from rankplan.spec.model import Model, Quantization, Shape
+from rankplan.spec.model import Experts, Model, Quantization, Shape
 from rankplan.spec.precision import BYTES_PER_VALUE, Precision
 
 _USUAL_GROUP: dict[Precision, int] = {"int4": 128, "mxfp4": 32}
 _FP32_BYTES = 4
+_MXFP4_TILE = 128  # the kernels pad a rank's slice of an expert to this
 
 
 def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
@@ -22,6 +24,27 @@ def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
 def kv_heads_per_rank(shape: Shape, tp: int) -> int:
     """Past one head a rank, the heads are copied."""
     return -(-shape.kv_heads // tp)
+
+
+def cached_values(shape: Shape, tp: int) -> int:
+    """What one layer caches for a token on one rank."""
+    if shape.latent:
+        return shape.latent.cached_size
+    return 2 * kv_heads_per_rank(shape, tp) * shape.head_size
+
+
+def attention_weights(shape: Shape, tp: int, head_ranks: int) -> float:
+    """One layer's on one rank. KV heads are split over `tp` ranks, and the latents over none."""
+    if shape.latent:
+        whole = shape.latent_parameters
+        return whole + (shape.attention_parameters - whole) / head_ranks
+    return shape.hidden_size * (2 * shape.query_size / head_ranks + cached_values(shape, tp))
+
+
+def expert_width(experts: Experts, layout: Layout, precision: Precision) -> float:
+    """One rank's slice of an expert's intermediate size."""
+    width = experts.ffn_size / layout.degree("expert_tp")
+    return math.ceil(width / _MXFP4_TILE) * _MXFP4_TILE if precision == "mxfp4" else width
 
 
 def mlp_ranks(serving: Serving, layout: Layout) -> int:
@@ -62,17 +85,44 @@ def _scale_bytes(stored: Quantization, weights: float, rows: float) -> float:
     return (2 + BYTES_PER_VALUE[stored.precision]) * weights / stored.group_size
 
 
-def _layer_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> float:
-    query = shape.query_size / query_ranks(serving, layout)
-    kv = kv_heads_per_rank(shape, layout.tp) * shape.head_size
-    ffn = shape.ffn_size / mlp_ranks(serving, layout)
-    weights = shape.hidden_size * (2 * query + 2 * kv + shape.mlp_matrices * ffn)
-    rows = query + 2 * kv + (shape.mlp_matrices - 1) * ffn + 2 * shape.hidden_size
+def _matrix_bytes(stored: Quantization, weights: float, rows: float, plain_bytes: float) -> float:
+    converted = weights * BYTES_PER_VALUE[stored.precision] + _scale_bytes(stored, weights, rows)
+    plain = 0 if stored.experts_only else stored.unquantized_share
+    return (1 - plain) * converted + plain * weights * plain_bytes
 
+
+def _layer_bytes(
+    stored: Quantization, shape: Shape, serving: Serving, layout: Layout, ffn_size: int
+) -> float:
+    """Attention and a plain MLP of `ffn_size`, which attention DP copies."""
+    head_ranks, ffn = query_ranks(serving, layout), ffn_size / mlp_ranks(serving, layout)
+    weights = attention_weights(shape, layout.tp, head_ranks)
+    weights += shape.mlp_matrices * shape.hidden_size * ffn
+    rows = shape.query_size / head_ranks + cached_values(shape, layout.tp)
+    rows += (shape.mlp_matrices - 1) * ffn + 2 * shape.hidden_size
+    plain, plain_bytes = float(shape.layer_vector_parameters), activation_bytes(serving)
+    if latent := shape.latent:  # decode keeps its own copy of the projections up to K and V
+        up_size = shape.head_size - latent.rope_size + latent.value_size
+        plain += latent.kv_rank * up_size * shape.heads / head_ranks
+    if stored.experts_only:
+        return (weights + plain) * plain_bytes
+    return _matrix_bytes(stored, weights, rows, plain_bytes) + plain * plain_bytes
+
+
+def _bytes_by_layer(model: Model, shape: Shape, serving: Serving, layout: Layout) -> list[float]:
     stored, plain_bytes = stored_as(model, serving.precision), activation_bytes(serving)
-    converted = weights * BYTES_PER_VALUE[serving.precision] + _scale_bytes(stored, weights, rows)
-    plain = stored.unquantized_share * weights + shape.layer_vector_parameters
-    return (1 - stored.unquantized_share) * converted + plain * plain_bytes
+    dense = _layer_bytes(stored, shape, serving, layout, shape.ffn_size)
+    if not (experts := shape.experts):
+        return [dense] * shape.layers
+    width = expert_width(experts, layout, serving.precision)
+    weights = shape.mlp_matrices * shape.hidden_size * width
+    rows = (shape.mlp_matrices - 1) * width + shape.hidden_size
+    each = _matrix_bytes(stored, weights, rows, plain_bytes)
+    each += experts.vector_parameters * plain_bytes
+    routed = math.ceil(experts.count / layout.degree("ep")) * each
+    rest = _layer_bytes(stored, shape, serving, layout, experts.shared_ffn_size)
+    rest += shape.router_parameters * plain_bytes
+    return [dense] * experts.dense_layers + [rest + routed] * shape.expert_layers
 
 
 def _position_parameters(shape: Shape) -> int:
@@ -85,16 +135,18 @@ def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
     if _position_parameters(shape):
         return 0
     value_bytes = activation_bytes(serving) if serving.engine == "vllm" else _FP32_BYTES
-    return (model.max_context or 0) * shape.head_size * value_bytes
+    rotated = shape.latent.rope_size if shape.latent else shape.head_size
+    return (model.max_context or 0) * rotated * value_bytes
 
 
 def stage_weight_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> list[float]:
-    layer_bytes = _layer_bytes(model, shape, serving, layout)
+    layer_bytes = _bytes_by_layer(model, shape, serving, layout)
     ranks, plain_bytes = mlp_ranks(serving, layout), activation_bytes(serving)
     rows = padded_vocab(shape, serving.engine, ranks) / ranks
     table_bytes = rows * shape.hidden_size * plain_bytes
 
-    stages = [n * layer_bytes for n in stage_layers(shape.layers, layout.pp, serving.engine)]
+    cuts = accumulate(stage_layers(shape.layers, layout.pp, serving.engine), initial=0)
+    stages = [sum(layer_bytes[start:end]) for start, end in pairwise(cuts)]
     stages[0] += table_bytes + _position_parameters(shape) * plain_bytes
     stages[-1] += (shape.outer_parameters - _position_parameters(shape)) * plain_bytes
     if layout.pp > 1 or not shape.tied_embeddings:

@@ -1,5 +1,6 @@
 """Every layout of a serving job, with its figures and the reasons against it."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -8,13 +9,14 @@ from rankplan.cost.serving import floor
 from rankplan.cost.serving.memory import ReplicaMemory, replica_memory
 from rankplan.search.common import Site, domain_of, gpu_budget
 from rankplan.search.serving import latency, measured, reasons, sizing
+from rankplan.search.serving.grids import grids
 from rankplan.search.serving.latency import Curve
 from rankplan.search.serving.ranking import ranked
-from rankplan.search.serving.shapes import Shaped, filled, shaped_layouts, slowest_link
+from rankplan.search.serving.shapes import Shaped, expert_legs, filled, shaped_layouts, slowest_link
 from rankplan.spec.job import Job, Serving
-from rankplan.spec.layout import Pins
+from rankplan.spec.layout import Layout, Pins
 from rankplan.spec.placement import Placement
-from rankplan.spec.plan import Reason, ServingCandidate
+from rankplan.spec.plan import Domain, Reason, ServingCandidate
 from rankplan.spec.value import Value
 from rankplan.units import MS
 
@@ -35,6 +37,8 @@ def _traffic_ms(job: Job, serving: Serving, shaped: Shaped) -> tuple[float | Non
         return (0.0 if layout.tp == 1 else None), None
     reduces = floor.decode_all_reduces(layers, hidden, serving)
     floor_s = floor.decode_floor_s(reduces, layout.tp, slowest_link(job.hardware, shaped))
+    if shape := job.model.shape:
+        floor_s += floor.expert_floor_s(shape, serving, layout, expert_legs(job.hardware, shaped))
     if layout.cp == 1:
         return floor_s / MS, None
     exchanges = floor.context_all_to_alls(layers, hidden, serving, layout.cp)
@@ -46,22 +50,25 @@ def _memory(job: Job, serving: Serving, shaped: Shaped) -> ReplicaMemory:
     return replica_memory(job.model, serving, shaped.layout, job.hardware.gpu)
 
 
+def _domain(shaped: Shaped) -> Domain:
+    domain = domain_of(shaped.layout, shaped.sites.width if shaped.sites else 1)
+    spread = shaped.layout.attention_dp > 1 and domain == "pipeline_across_nodes"
+    return "inter_node" if spread else domain
+
+
 def _figures(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) -> ServingCandidate:
     layout = shaped.layout
     floor_ms, context_ms = _traffic_ms(job, serving, shaped)
     utilization = floor.pipeline_utilization(layout.pp, serving.micro_batches)
     return ServingCandidate(
-        tp=layout.tp,
-        cp=layout.cp,
-        pp=layout.pp,
-        dp=layout.dp,
+        **layout.stated,
         unused_gpus=gpu_budget(job) - layout.gpus,
-        domain=domain_of(layout, shaped.sites.width if shaped.sites else 1),
+        domain=_domain(shaped),
         weight_gib_per_gpu=memory.weight_gib,
         fits=memory.fits,
         passes=False,
         reasons=(),
-        replicas=layout.dp,
+        replicas=layout.replicas,
         reserve_gib=memory.reserve_gib,
         memory_breakdown_gib=memory.breakdown_gib,
         decode_collective_floor_ms=floor_ms,
@@ -102,9 +109,18 @@ def _holds_longest(serving: Serving, memory: ReplicaMemory) -> bool:
     return memory.cache_tokens >= serving.input_tokens.longest + serving.output_tokens.longest
 
 
+def _without_cp(layout: Layout) -> Layout:
+    """The experts give up the CP ranks too: their slices first, then their spread."""
+    if not (layout.ep and layout.expert_tp):
+        return replace(layout, cp=1)
+    fewer_slices = math.gcd(layout.expert_tp, layout.cp)
+    ep = max(layout.ep * fewer_slices // layout.cp, 1)
+    return replace(layout, cp=1, ep=ep, expert_tp=layout.expert_tp // fewer_slices)
+
+
 def _context_needs_cp(job: Job, serving: Serving, shaped: Shaped) -> bool:
     """Whether without CP the weights leave a cache, but a request outgrows it or its deadline."""
-    plain = replace(shaped, layout=replace(shaped.layout, cp=1))
+    plain = replace(shaped, layout=_without_cp(shaped.layout))
     memory, deadline_ms = _memory(job, serving, plain), serving.objective.ttft_ms
     if not memory.cache_tokens:
         return False
@@ -124,7 +140,7 @@ def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
     figures, verdict = _figures(job, serving, shaped, memory), None
     if tests:
         left = sizing.replicas_counted(job, serving, site, shaped)
-        verdict = measured.best_verdict(tests, serving, shaped.layout.dp, left)
+        verdict = measured.best_verdict(tests, serving, shaped.layout.replicas, left)
     if curve:
         figures = _under_load(figures, serving, curve)
     found = [] if memory.fits else [Reason("does_not_fit", memory.misfit or "")]
@@ -146,11 +162,13 @@ def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
 
 def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[Judged]:
     """Ever more CP, until the context has the memory and the time that it needs."""
+    experts, ep = job.model.shape.experts if job.model.shape else None, plain.layout.degree("ep")
     for cp in CP_DEGREES:
         layout = replace(plain.layout, cp=cp, dp=job.pins.dp or 1)
         if layout.gpus > gpu_budget(job):
             return
-        shaped = filled(job, site, layout)
+        pins = replace(job.pins, ep=job.pins.ep or (ep * cp if ep > 1 else 1))
+        shaped = filled(job, site, grids(experts, serving.engine, layout, pins, gpu_budget(job))[0])
         exact = serving.gpus in (None, shaped.layout.gpus) or serving.requests_per_s
         if exact and not reasons.start_reasons(job, serving, shaped):
             yield (judged := _judge(job, serving, site, shaped))
@@ -168,11 +186,23 @@ def fit_without(job: Job, serving: Serving, site: Site) -> ServingCandidate | No
         if (memory := _memory(free, serving, shaped)).fits
         if not reasons.start_reasons(free, serving, shaped)
     )
-    return min(fitting, key=lambda each: (each.pp > 1, each.tp * each.pp, each.pp), default=None)
+    return min(fitting, key=lambda c: (c.pp > 1, c.layout.replica_gpus, c.pp), default=None)
 
 
 def _tp_crosses(shaped: Shaped) -> bool:
     return bool(shaped.sites and not shaped.sites.tp_in_domain)
+
+
+def _keep_experts_inside(found: list[Judged]) -> Iterator[Judged]:
+    """An expert group may leave its NVLink domain only where no other layout passes."""
+    inside = (j.candidate for j in found if j.candidate.passes and not j.shaped.experts_cross)
+    plainer = next(inside, None)
+    for each in found:
+        if plainer and each.shaped.experts_cross:
+            crossing = reasons.expert_crossing_reason(each.candidate, plainer)
+            yield replace(each, candidate=_with_reasons(each.candidate, crossing))
+        else:
+            yield each
 
 
 def judge_all(job: Job, serving: Serving, site: Site, fixed: Placement | None) -> list[Judged]:
@@ -188,13 +218,20 @@ def judge_all(job: Job, serving: Serving, site: Site, fixed: Placement | None) -
             crossing = reasons.crossing_reason(judged.candidate, plainer)
             judged = replace(judged, candidate=_with_reasons(judged.candidate, crossing))
         found.append(judged)
+    if job.pins.ep is None:
+        found = list(_keep_experts_inside(found))
     if job.pins.cp is None and not any(each.candidate.passes for each in found):
         for shaped in layouts:
             plain = shaped.layout.pp == (job.pins.pp or 1) and not _tp_crosses(shaped)
-            if plain and _context_needs_cp(job, serving, shaped):
+            if (
+                plain
+                and shaped.layout.attention_dp == 1
+                and _context_needs_cp(job, serving, shaped)
+            ):
                 found += _with_cp(job, serving, site, shaped)
     by_layout = {each.candidate.layout: each for each in found}
-    return [by_layout[each.layout] for each in ranked([j.candidate for j in found], serving)]
+    order = ranked([each.candidate for each in by_layout.values()], serving)
+    return [by_layout[each.layout] for each in order]
 
 
 def candidates_of(job: Job, serving: Serving, site: Site) -> list[ServingCandidate]:

@@ -1,10 +1,13 @@
 """A serving decision in words."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from rankplan.plural import counted
-from rankplan.search.serving.latency import Curve, unknown_inputs
+from rankplan.search.serving.candidates import Judged
+from rankplan.search.serving.latency import unknown_inputs
 from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity, judged_latencies_ms
+from rankplan.search.serving.reasons import replica_name
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Answer, FailureDomain, Reason, ServingCandidate
 
@@ -15,6 +18,7 @@ CONSTRAINTS = {
     "pipeline_unmeasured": "an unmeasured pipeline",
     "will_not_start": "what the engine will start",
     "tp_crosses_nodes": "keeping TP inside a node",
+    "ep_crosses_nodes": "keeping experts on NVLink",
     "context_parallel_unneeded": "the rule against needless CP",
     "ttft": "TTFT",
     "tpot": "TPOT",
@@ -28,12 +32,20 @@ def _codes(candidate: ServingCandidate) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reason.code for reason in candidate.reasons))
 
 
-def _unpipelined(candidates: Candidates) -> Candidates:
-    """The layouts with the fewest stages, by TP: those that a review compares."""
+def _shallowest(candidates: Candidates) -> Candidates:
     fewest = min((each.cp, each.pp) for each in candidates)
     shallow = [each for each in candidates if (each.cp, each.pp) == fewest]
     allowed = [c for c in shallow if not {"will_not_start", "tp_crosses_nodes"} & set(_codes(c))]
-    return sorted(allowed or shallow, key=lambda each: each.tp)
+    return sorted(allowed or shallow, key=_size)
+
+
+def _size(candidate: ServingCandidate) -> int:
+    return candidate.layout.replica_gpus
+
+
+def _unpipelined(candidates: Candidates) -> Candidates:
+    """The best of each size with the fewest stages: those that a review compares."""
+    return [next(alike) for _, alike in groupby(_shallowest(candidates), _size)]
 
 
 def _smallest_fit(candidates: Candidates) -> ServingCandidate | None:
@@ -55,15 +67,22 @@ def _nearest_miss(serving: Serving, candidates: Candidates) -> ServingCandidate 
         pairs = (ttft_ms, objective.ttft_ms), (tpot_ms, objective.tpot_ms)
         return 1, max((ms / limit_ms for ms, limit_ms in pairs if ms and limit_ms), default=0)
 
-    plain = _unpipelined(candidates)
+    plain = _shallowest(candidates)
     loaded = (c for c in plain if c.reasons and set(_codes(c)) <= LOAD_CODES)
     return min(loaded, key=distance, default=None)
+
+
+def _no_grid_starts(candidates: Candidates) -> bool:
+    """Then what fits is beside the point."""
+    return all(each.expert_tp and "will_not_start" in _codes(each) for each in candidates)
 
 
 def binding_constraints(serving: Serving, candidates: Candidates) -> tuple[str, ...]:
     """Fit rules out the smaller TPs; what then stops the smallest that fits binds with it."""
     if candidates[0].passes:
         return ()
+    if _no_grid_starts(candidates):
+        return ("will_not_start",)
     if nearest := _nearest_miss(serving, candidates):
         return _codes(nearest)
     smallest = _smallest_fit(candidates)
@@ -81,38 +100,45 @@ def _failure(candidate: ServingCandidate) -> str:
 
 def _why_larger(serving: Serving, top: ServingCandidate, smallest: ServingCandidate) -> str:
     """Why the selected layout is not the smallest that fits, though that passes too."""
+    larger, smaller = replica_name(top), replica_name(smallest)
     if top.layout.gpus < smallest.layout.gpus and serving.requests_per_s:
         return (
-            f"The request rate: TP {top.tp} carries it on {counted(top.layout.gpus, 'GPU')}, and "
-            f"TP {smallest.tp} on {smallest.layout.gpus:,}."
+            f"The request rate: {larger} carries it on {counted(top.layout.gpus, 'GPU')}, and "
+            f"{smaller} on {smallest.layout.gpus:,}."
         )
     return (
-        f"Capacity: TP {top.tp} serves an estimated {capacity(top, serving):,.2f} requests/s, and "
-        f"TP {smallest.tp} {capacity(smallest, serving):,.2f}."
+        f"Capacity: {larger} serves an estimated {capacity(top, serving):,.2f} requests/s, and "
+        f"{smaller} {capacity(smallest, serving):,.2f}."
     )
 
 
 def _what_binds(serving: Serving, candidates: Candidates) -> str:
     top, plain, smallest = candidates[0], _unpipelined(candidates), _smallest_fit(candidates)
+    if _no_grid_starts(candidates):
+        faults = " ".join(each.message for each in top.reasons if each.code == "will_not_start")
+        return f"{top.layout.label} will not start. {faults}"
     if not top.passes and (nearest := _nearest_miss(serving, candidates)):
         return f"The nearest miss, {nearest.layout.label}, {_failure(nearest)}"
     if smallest is None:
         largest = plain[-1]
         return (
-            f"Fit: even TP {largest.tp} × PP {largest.pp} needs {largest.weight_gib_per_gpu:.2f} "
-            "GiB of weights a GPU, more than the reserve leaves."
+            f"Fit: even {replica_name(largest)} × PP {largest.pp} needs "
+            f"{largest.weight_gib_per_gpu:.2f} GiB of weights a GPU, more than the reserve leaves."
         )
-    forced = smallest is not plain[0]
+    forced, name = smallest is not plain[0], replica_name(smallest)
     if not smallest.passes:
-        lead = (
-            f"Fit forces TP {smallest.tp}, which then" if forced else f"TP {smallest.tp} fits, but"
-        )
+        lead = f"Fit forces {name}, which then" if forced else f"{name} fits, but"
         return f"{lead} {_failure(smallest)}" + f" {top.layout.label} passes." * top.passes
     if top is not smallest and top.tpot_ms is not None:
         return _why_larger(serving, top, smallest)
     if forced:
-        return f"Fit: it rules out every TP below {smallest.tp}, which breaks nothing else."
-    return f"None: TP {smallest.tp} fits and breaks no objective."
+        below = f"replica smaller than {name}" if smallest.expert_tp else f"TP below {smallest.tp}"
+        return f"Fit: it rules out every {below}, which breaks nothing else."
+    return f"None: {name} fits and breaks no objective."
+
+
+def _stage_size(candidate: ServingCandidate) -> int:
+    return candidate.tp * candidate.layout.attention_dp
 
 
 def five_questions(job: Job, serving: Serving, candidates: Candidates) -> tuple[Answer, ...]:
@@ -123,10 +149,10 @@ def five_questions(job: Job, serving: Serving, candidates: Candidates) -> tuple[
         return f"{candidate.weight_gib_per_gpu:.2f} GiB a GPU, with {usable_gib:.2f} GiB usable"
 
     subject = candidates[0] if candidates[0].passes else smallest
-    below = [each for each in plain if subject is None or each.tp < subject.tp]
+    below = [each for each in plain if subject is None or _stage_size(each) < _stage_size(subject)]
     if below:
         verdict, next_smaller = ("Yes" if below[-1].fits else "No"), below[-1]
-        first = f"{verdict}: TP {next_smaller.tp} needs {weights(next_smaller)}."
+        first = f"{verdict}: {replica_name(next_smaller)} needs {weights(next_smaller)}."
     else:
         first = "There is none: no smaller TP is a candidate."
     shown = smallest or _best_pipeline(candidates)
@@ -135,11 +161,12 @@ def five_questions(job: Job, serving: Serving, candidates: Candidates) -> tuple[
     else:
         stages = f", with PP {shown.pp}" if shown.pp > 1 else ""
         stages += f", with CP {shown.cp}" if shown.cp > 1 else ""
-        second = f"TP {shown.tp}{stages}: {weights(shown)}."
+        second = f"{replica_name(shown)}{stages}: {weights(shown)}."
         third = counted(shown.replicas, "replica")
         third += f", with {counted(shown.unused_gpus, 'GPU')} unused." if shown.unused_gpus else "."
+        groups = "expert" if shown.layout.attention_dp > 1 else "TP or CP"
         fourth = {
-            "inter_node": "Yes: its TP or CP groups span nodes.",
+            "inter_node": f"Yes: its {groups} groups span nodes.",
             "pipeline_across_nodes": "Yes, between stages; each TP group stays in its node.",
         }.get(shown.domain, "No.")
     return (
@@ -171,7 +198,13 @@ def unjudged(job: Job, serving: Serving, shown: ServingCandidate) -> tuple[Reaso
     return tuple(found)
 
 
-def doubts(chosen: ServingCandidate, serving: Serving, curve: Curve | None) -> Iterator[str]:
+def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
+    chosen, curve = judged.candidate, judged.curve
+    if judged.shaped.experts_cross:
+        yield (
+            f"Each group of {chosen.layout.expert_ranks} expert ranks leaves its NVLink domain, so "
+            "every expert layer waits twice for the network. The estimates include that."
+        )
     if curve is None:
         tokens = chosen.kv_cache_tokens
         request = serving.input_tokens.mean + serving.output_tokens.mean
@@ -185,6 +218,11 @@ def doubts(chosen: ServingCandidate, serving: Serving, curve: Curve | None) -> I
         yield (
             "Estimates across nodes, and for pipelines and CP, are less tested: no published run "
             "spans nodes, so the true figures may lie outside the ranges."
+        )
+    if chosen.layout.attention_dp > 1:
+        yield (
+            "No run that the estimates were fitted to uses attention DP. Load-test this layout "
+            "against one whose attention is split by TP."
         )
 
 
@@ -238,6 +276,8 @@ def rationale(
         words += "Without CP, its context would outgrow the cache or miss the TTFT objective. "
     words += "Its weights fit"
     limit_ms = serving.objective.collective_floor_ms
-    if limit_ms and top.tp > 1 and top.decode_collective_floor_ms is not None:
+    if limit_ms and top.decode_collective_floor_ms:
         words += f", and its decode collective floor is below the objective of {limit_ms:g} ms"
+    if (together := top.layout.attention_dp) > 1:
+        words += f". Its attention DP ranks share their experts, so {together} make one replica"
     return f"{words}. {_isolation(domains)}"

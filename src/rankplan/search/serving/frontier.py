@@ -27,7 +27,7 @@ def _points(
         if each.curve and (codes <= LOAD_CODES or each.candidate is measure):
             layout = each.shaped.layout
             for at in _entries(each.curve):
-                yield each.curve.point(at, layout.dp), layout, at < each.curve.within
+                yield each.curve.point(at, layout.replicas), layout, at < each.curve.within
 
 
 def frontier(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rankplan.cost.serving.load import at_concurrency, most_concurrency
 from rankplan.cost.serving.memory import ReplicaMemory
 from rankplan.cost.serving.replica import Replica, constants_of
+from rankplan.cost.serving.weights import stored_as
 from rankplan.search.serving.shapes import Shaped, links_of
 from rankplan.spec.job import Job, Objective, Serving
 from rankplan.spec.plan import Range
@@ -98,6 +99,8 @@ def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
     shape, gpu, cache_tokens = job.model.shape, job.hardware.gpu, memory.cache_tokens
     if shape is None or unknown_inputs(job) or not cache_tokens:
         return None
+    if shaped.layout.dp % shaped.layout.attention_dp:  # there is no such replica
+        return None
     holds_longest = memory.fits and serving.reserve_gib is None
     if not holds_longest and cache_tokens < serving.input_tokens.mean + serving.output_tokens.mean:
         return None
@@ -109,6 +112,7 @@ def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
         links=links_of(job.hardware, shaped),
         cache_tokens=cache_tokens,
         constants=constants_of(gpu, serving),
+        experts_only=stored_as(job.model, serving.precision).experts_only,
     )
     concurrency = _concurrencies(max(int(most_concurrency(replica)), 1))
     load = at_concurrency(replica, concurrency)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from rankplan.plural import counted
+from rankplan.search.serving.grids import with_ep
 from rankplan.search.serving.model_names import known_names, names_model
+from rankplan.search.serving.shapes import with_replicas
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.load_test import LoadTest
@@ -49,11 +51,19 @@ def workload_faults(test: LoadTest, job: Job, serving: Serving) -> Iterator[str]
 
 
 def layout_of(test: LoadTest) -> Layout:
-    return Layout(tp=test.tp or 1, cp=test.cp or 1, pp=test.pp or 1, dp=test.replicas or 1)
+    layout = Layout(tp=test.tp or 1, cp=test.cp or 1, pp=test.pp or 1, dp=1)
+    if test.ep and test.ep > 1:
+        layout = with_ep(layout, test.ep)
+    return with_replicas(layout, test.replicas or 1)
 
 
 def ran_as(test: LoadTest, layout: Layout) -> bool:
-    return (test.tp, test.cp, test.pp) == (layout.tp, layout.cp, layout.pp)
+    if (test.tp, test.cp, test.pp) != (layout.tp, layout.cp, layout.pp):
+        return False
+    if layout.ep is None:
+        return True
+    # A recorded layout lacks its EP where the experts were sliced across attention DP ranks.
+    return layout == with_ep(layout, test.ep) if test.ep else not test.layout_recorded
 
 
 def replica_rate_per_s(test: LoadTest) -> float:

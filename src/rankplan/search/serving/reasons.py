@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rankplan.plural import counted
+from rankplan.search.common import gpu_budget
 from rankplan.search.serving.latency import Curve
 from rankplan.search.serving.rules import start_faults
 from rankplan.search.serving.shapes import Shaped
@@ -15,9 +16,11 @@ def start_reasons(job: Job, serving: Serving, shaped: Shaped) -> list[Reason]:
     layout, sites = shaped.layout, shaped.sites
     nodes = layout.replica_gpus // sites.width if sites else 1
     faults = list(start_faults(job.model, serving, layout, nodes, job.hardware.gpu))
-    if sites is None:
+    if layout.attention_dp > 1 and layout.replica_gpus > (gpus := gpu_budget(job)):
+        faults.append(f"One replica takes {layout.replica_gpus:,} GPUs, and the job has {gpus:,}.")
+    elif sites is None and layout.dp % layout.attention_dp == 0:
         faults.append(
-            f"The free nodes cannot give {counted(layout.dp, 'replica')} of "
+            f"The free nodes cannot give {counted(layout.replicas, 'replica')} of "
             f"{layout.replica_gpus} GPUs the same number of GPUs on each node."
         )
     return [Reason("will_not_start", fault) for fault in faults]
@@ -80,10 +83,23 @@ def pipeline_reasons(job: Job, serving: Serving, figures: ServingCandidate) -> I
         )
 
 
+def replica_name(each: ServingCandidate) -> str:
+    """How one stage is split."""
+    layout = each.layout
+    together = f" × attention DP {layout.attention_dp}" * (layout.attention_dp > 1)
+    return f"TP {each.tp}{together}" + f" with EP {each.ep}" * (each.ep > 1)
+
+
 def crossing_reason(figures: ServingCandidate, plainer: ServingCandidate) -> Reason:
+    fitting = f"TP {plainer.tp} × PP {plainer.pp}" if plainer.ep == 1 else plainer.layout.label
+    return Reason("tp_crosses_nodes", f"TP {figures.tp} leaves its node, though {fitting} fits.")
+
+
+def expert_crossing_reason(figures: ServingCandidate, plainer: ServingCandidate) -> Reason:
     return Reason(
-        "tp_crosses_nodes",
-        f"TP {figures.tp} leaves its node, though TP {plainer.tp} × PP {plainer.pp} fits.",
+        "ep_crosses_nodes",
+        f"Its group of {figures.layout.expert_ranks} expert ranks leaves its NVLink domain, "
+        f"though {plainer.layout.label} passes. Pin layout.ep to allow that.",
     )
 
 

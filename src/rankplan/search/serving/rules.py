@@ -10,13 +10,13 @@ from rankplan.cost.serving.weights import (
     query_ranks,
     stored_as,
 )
+from rankplan.search.serving.grids import ENGINE_NAMES, grid_faults
 from rankplan.spec.hardware import Gpu
 from rankplan.spec.job import EngineName, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model, Shape
 from rankplan.spec.precision import BYTES_PER_VALUE, Precision
 
-_NAMES: dict[EngineName, str] = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 _CACHES: dict[EngineName, tuple[Precision, ...]] = {
     "vllm": ("bf16", "fp16", "fp8", "int8", "int4"),
     "sglang": ("bf16", "fp8", "mxfp4"),
@@ -24,7 +24,7 @@ _CACHES: dict[EngineName, tuple[Precision, ...]] = {
 }
 # vLLM and SGLang run 8-bit and 4-bit floats on Ampere, by widening the weights in the kernel.
 _NO_KERNELS: dict[tuple[str | None, EngineName], tuple[Precision, ...]] = {
-    **{("volta", engine): ("bf16", "fp8", "mxfp4") for engine in _NAMES},
+    **{("volta", engine): ("bf16", "fp8", "mxfp4") for engine in ENGINE_NAMES},
     ("ampere", "trtllm"): ("fp8", "mxfp4"),
     ("ada", "trtllm"): ("mxfp4",),
 }
@@ -42,24 +42,38 @@ def _context_faults(
     model: Model, serving: Serving, layout: Layout, gpu: Gpu | None
 ) -> Iterator[str]:
     if serving.engine == "sglang":
-        if gpu and gpu.generation == "cdna3":
+        if gpu and gpu.generation == "cdna3" and layout.ep is None:
             yield "SGLang has no CP for dense models on AMD GPUs."
         return
     ranks = layout.tp * layout.cp
     if model.heads and model.heads % ranks:
         yield f"TP × CP, {ranks}, does not divide the {model.heads} heads."
-    if serving.engine == "vllm" and model.shape and layout.tp < model.shape.kv_heads:
+    shape = model.shape
+    if serving.engine == "vllm" and shape and not shape.latent and layout.tp < shape.kv_heads:
         yield (
             f"vLLM's CP splits only a cache that TP would copy, so it needs a TP of at least the "
-            f"{model.shape.kv_heads} KV heads."
+            f"{shape.kv_heads} KV heads."
         )
+
+
+def _plain_widths(shape: Shape) -> dict[str, int]:
+    """Those of the MLPs that every token passes."""
+    experts = shape.experts
+    widths = {
+        "intermediate size": shape.ffn_size if not experts or experts.dense_layers else 0,
+        "shared experts' size": experts.shared_ffn_size if experts else 0,
+    }
+    return {name: width for name, width in widths.items() if width}
 
 
 def _width_faults(shape: Shape, serving: Serving, layout: Layout) -> Iterator[str]:
     ranks = mlp_ranks(serving, layout)
     split = f"TP {ranks}" if ranks == layout.tp else f"TP × CP, {ranks},"
-    if shape.ffn_size % ranks:
-        yield f"{split} does not divide the intermediate size, {shape.ffn_size}."
+    for name, width in _plain_widths(shape).items():
+        if width % ranks:
+            yield f"{split} does not divide the {name}, {width}."
+    if shape.experts and (width := shape.experts.ffn_size) % layout.degree("expert_tp"):
+        yield f"Expert TP {layout.expert_tp} does not divide an expert's size, {width}."
     vocab = padded_vocab(shape, serving.engine, ranks)
     if vocab % ranks:
         yield f"{split} does not divide the padded vocabulary, {vocab}."
@@ -71,11 +85,16 @@ def _scale_faults(model: Model, shape: Shape, serving: Serving, layout: Layout) 
     size = stored.block_size or stored.group_size
     if not size or stored is not model.quantization or stored.method == "bitsandbytes":
         return
-    slices = {"intermediate size": (shape.ffn_size, mlp_ranks(serving, layout))}
-    slices["attention width"] = (shape.query_size, query_ranks(serving, layout))
-    if stored.block_size:  # a block also spans outputs
-        kv_ranks = shape.kv_heads // kv_heads_per_rank(shape, layout.tp)
-        slices["KV width"] = (shape.kv_size, kv_ranks)
+    slices = {}
+    if not stored.experts_only:
+        ranks = mlp_ranks(serving, layout)
+        slices = {name: (width, ranks) for name, width in _plain_widths(shape).items()}
+        slices["attention width"] = (shape.output_size, query_ranks(serving, layout))
+        if stored.block_size and not shape.latent:  # a block also spans outputs
+            kv_ranks = shape.kv_heads // kv_heads_per_rank(shape, layout.tp)
+            slices["KV width"] = (shape.kv_size, kv_ranks)
+    if shape.experts and stored.precision != "mxfp4":  # whose slices are padded
+        slices["experts' size"] = (shape.experts.ffn_size, layout.degree("expert_tp"))
     for name, (width, ranks) in slices.items():
         if ranks > 1 and width % ranks == 0 and width // ranks % size:
             unit = "block" if stored.block_size else "group"
@@ -86,7 +105,7 @@ def _scale_faults(model: Model, shape: Shape, serving: Serving, layout: Layout) 
 
 
 def _precision_faults(serving: Serving, gpu: Gpu | None) -> Iterator[str]:
-    engine, cache = _NAMES[serving.engine], serving.kv_precision
+    engine, cache = ENGINE_NAMES[serving.engine], serving.kv_precision
     if BYTES_PER_VALUE[cache] != activation_bytes(serving) and cache not in _CACHES[serving.engine]:
         yield f"{engine} keeps no {cache} cache beside {serving.precision} weights."
     if gpu is None:
@@ -102,6 +121,8 @@ def start_faults(
 ) -> list[str]:
     """A sentence for each rule that is broken. A rule about something unknown is passed."""
     faults = list(_head_faults(model, layout.tp))
+    if model.shape and model.shape.experts:
+        faults += grid_faults(model.shape.experts, serving.engine, layout)
     if layout.cp > 1 and not faults:
         faults += _context_faults(model, serving, layout, gpu)
     if model.shape and not faults:

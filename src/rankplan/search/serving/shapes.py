@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rankplan.cost.fabric import island_link
+from rankplan.cost.serving.experts import Leg
 from rankplan.cost.serving.replica import Links
 from rankplan.place.serving import Sites, replica_sites
 from rankplan.search.common import Site, divisors, gpu_budget, options
+from rankplan.search.serving.grids import grids
 from rankplan.spec.hardware import Hardware, Link
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
@@ -26,29 +28,41 @@ class Shaped(Value, frozen=True, eq=False):
     sites: Sites | None
     fixed: Placement | None = None  # where they already are
 
+    @property
+    def experts_cross(self) -> bool:
+        """Whether attention DP takes an expert group out of its NVLink domain."""
+        return bool(self.layout.attention_dp > 1 and self.sites and not self.sites.ep_in_domain)
 
-def _replica_shapes(job: Job) -> Iterator[Layout]:
+
+def _replica_shapes(job: Job, serving: Serving) -> Iterator[Layout]:
     pins, budget, model = job.pins, gpu_budget(job), job.model
+    experts = model.shape.experts if model.shape else None
     deepest = min(model.layers or MOST_STAGES, MOST_STAGES)
     depths = [p for p in range(1, deepest + 1) if p <= ALL_STAGES_UP_TO or p & (p - 1) == 0]
     for tp in options(pins.tp, divisors(model.heads or model.hidden_size or MOST_TP, MOST_TP)):
         for pp in options(pins.pp, depths):
             layout = Layout(tp=tp, cp=pins.cp or 1, pp=pp, dp=pins.dp or 1)
             if layout.gpus <= budget:
-                yield layout
+                yield from grids(experts, serving.engine, layout, pins, budget)
+
+
+def with_replicas(layout: Layout, replicas: int) -> Layout:
+    return replace(layout, dp=replicas * layout.attention_dp)
 
 
 def filled(job: Job, site: Site, layout: Layout) -> Shaped:
     """With as many replicas as the GPUs hold, unless DP is pinned."""
+    if layout.dp % layout.attention_dp:
+        return Shaped(layout, None)
     sites = replica_sites(job.hardware, site.pool, layout)
     if job.pins.dp is None:
         most = gpu_budget(job) // layout.replica_gpus
-        layout = replace(layout, dp=min(most, sites.room if sites else 1))
+        layout = with_replicas(layout, min(most, sites.room if sites else 1))
     return Shaped(layout, sites)
 
 
 def shaped_layouts(job: Job, serving: Serving, site: Site) -> list[Shaped]:
-    found = [filled(job, site, layout) for layout in _replica_shapes(job)]
+    found = [filled(job, site, layout) for layout in _replica_shapes(job, serving)]
     found = [each for each in found if each.sites] or found
     if serving.requests_per_s:  # `gpus` is then only a limit
         return found
@@ -66,6 +80,21 @@ def slowest_link(hardware: Hardware, shaped: Shaped, *, with_cp: bool = False) -
     return island_link(hardware, layout.cp if with_cp else layout.tp)
 
 
+def expert_legs(hardware: Hardware, shaped: Shaped) -> tuple[Leg, ...]:
+    """Off NVLink, a token crosses the network once for each node, and is forwarded inside it."""
+    layout, sites, ranks = shaped.layout, shaped.sites, shaped.layout.expert_ranks
+    if layout.attention_dp == 1:
+        return ()
+    if sites is None:
+        return (Leg(hardware.inter_node, ranks),)
+    # A pipeline's stages lie between the DP ranks of one expert group.
+    on_node = min(max(sites.width // layout.pp, min(layout.tp * layout.cp, sites.width)), ranks)
+    peers = ranks if sites.ep_in_domain else on_node
+    inside = island_link(hardware, peers) if sites.on_islands(sites.width) else hardware.pcie
+    legs = Leg(inside, peers), Leg(hardware.inter_node, ranks // peers)
+    return tuple(leg for leg in legs if leg.peers > 1)
+
+
 def links_of(hardware: Hardware, shaped: Shaped) -> Links:
     layout, sites = shaped.layout, shaped.sites
     tp = slowest_link(hardware, shaped)
@@ -78,4 +107,5 @@ def links_of(hardware: Hardware, shaped: Shaped) -> Links:
         tp_on_nvlink=bool(sites and layout.tp <= sites.width and sites.on_islands(layout.tp)),
         cp=slowest_link(hardware, shaped, with_cp=True) if layout.cp > 1 else tp,
         pp=between_stages,
+        experts=expert_legs(hardware, shaped),
     )

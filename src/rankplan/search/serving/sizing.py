@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rankplan.place.failures import worst_loss
 from rankplan.place.serving import place_serving
 from rankplan.search.common import Site
-from rankplan.search.serving.shapes import Shaped
+from rankplan.search.serving.shapes import Shaped, with_replicas
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Serving
 
@@ -20,7 +20,7 @@ def replicas_counted(job: Job, serving: Serving, site: Site, shaped: Shaped) -> 
     """All of them or, if the job must survive it, those that the worst loss of a node leaves."""
     layout = shaped.layout
     if not serving.survive_node_loss or shaped.sites is None:
-        return layout.dp
+        return layout.replicas
     placement = shaped.fixed or place_serving(shaped.sites, site.pool, layout, rank_order(serving))
     return worst_loss(placement, job.hardware.cluster)["node"].replicas_left
 
@@ -28,8 +28,8 @@ def replicas_counted(job: Job, serving: Serving, site: Site, shaped: Shaped) -> 
 def sized(job: Job, serving: Serving, site: Site, shaped: Shaped, needed: int) -> Shaped:
     """With the fewest replicas of which `needed` count, or with all if that is too many."""
     replicas = max(needed, serving.objective.min_replicas or 1)
-    while replicas < shaped.layout.dp:
-        smaller = replace(shaped, layout=replace(shaped.layout, dp=replicas))
+    while replicas < shaped.layout.replicas:
+        smaller = replace(shaped, layout=with_replicas(shaped.layout, replicas))
         short = needed - replicas_counted(job, serving, site, smaller)
         if short <= 0:
             return smaller

@@ -1,0 +1,70 @@
+"""How the engines share out experts. docs/serving-memory.md names the source of each rule."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from rankplan.search.common import divisors
+from rankplan.spec.job import EngineName
+from rankplan.spec.layout import Layout, Pins
+from rankplan.spec.model import Experts
+
+ENGINE_NAMES: dict[EngineName, str] = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+
+
+def with_ep(layout: Layout, ep: int, expert_tp: int | None = None) -> Layout:
+    """Unless it is given, expert TP takes the TP and CP ranks that EP leaves."""
+    return replace(layout, ep=ep, expert_tp=expert_tp or max(layout.tp * layout.cp // ep, 1))
+
+
+def grid_faults(experts: Experts, engine: EngineName, layout: Layout) -> Iterator[str]:
+    ep, expert_tp, name = layout.degree("ep"), layout.degree("expert_tp"), ENGINE_NAMES[engine]
+    group, stage = f"EP {ep} × expert TP {expert_tp}", layout.tp * layout.cp
+    if experts.count % ep:
+        yield f"EP {ep} does not divide the {experts.count} experts."
+    elif layout.expert_ranks % stage:
+        yield f"{name} spreads experts over whole TP groups, and {group} is no multiple of {stage}."
+    elif layout.dp % layout.attention_dp:
+        yield (
+            f"{group} takes {layout.attention_dp} DP ranks at TP {layout.tp}, which does not "
+            f"divide DP {layout.dp}."
+        )
+    if engine == "vllm" and min(ep, expert_tp) > 1:
+        yield (
+            f"vLLM cannot run {group}: its EP is 1 or all {layout.expert_ranks} ranks. SGLang "
+            "and TensorRT-LLM can mix the two."
+        )
+    if engine == "trtllm" and layout.cp > 1:
+        yield f"rankplan does not launch {name} with both CP and experts."
+    if layout.attention_dp > 1 and engine == "trtllm" and layout.tp > 1:
+        yield f"{name}'s attention DP takes every rank, so it needs TP 1."
+    if layout.attention_dp > 1 and engine != "vllm" and layout.pp > 1:
+        yield (
+            f"With attention DP and PP, {name} numbers its ranks stage by stage, which rankplan "
+            "does not launch. Use one of the two, or vLLM."
+        )
+
+
+def _searched(experts: Experts, layout: Layout, pins: Pins) -> list[int]:
+    """Every EP for a single stage. A pipeline's experts are all sliced, or all whole."""
+    stage = layout.tp * layout.cp
+    if pins.expert_tp:
+        return divisors(experts.count)
+    if layout.pp > 1 and pins.pp is None:
+        return sorted({1, stage})
+    return [ep for ep in divisors(experts.count) if stage % ep == 0 or ep % stage == 0]
+
+
+def grids(
+    experts: Experts | None, engine: EngineName, layout: Layout, pins: Pins, most_gpus: int
+) -> list[Layout]:
+    """`layout` with each grid that the engine has. Pins that allow none get one, to be refused."""
+    if experts is None:
+        return [layout]
+    found = []
+    for ep in [pins.ep] if pins.ep else _searched(experts, layout, pins):
+        each = with_ep(layout, ep, pins.expert_tp)
+        if pins.dp is None and each.replica_gpus <= most_gpus:
+            each = replace(each, dp=each.attention_dp)
+        found.append(each)
+    return [each for each in found if not any(grid_faults(experts, engine, each))] or found[:1]
