@@ -35,6 +35,14 @@ class Seat(Value, frozen=True, kw_only=True):
     bindings: tuple[Binding, ...] = ()  # empty where a scheduler will choose the GPUs
 
 
+class Wiring(Value, frozen=True, kw_only=True):
+    """How an engine ties a replica's servers together."""
+
+    first_port: int
+    rendezvous_ports: int = 1  # consecutive ones that a replica takes
+    stage_by_stage: bool = False  # node ranks run through attention DP before PP
+
+
 def placed_layout(outcome: Outcome) -> Layout:
     if outcome.placement is None:
         raise TypeError("a launch needs a placement")
@@ -42,18 +50,20 @@ def placed_layout(outcome: Outcome) -> Layout:
 
 
 def replicas(
-    outcome: Outcome, launch: Launch, first_port: int, program: Callable[[Seat], Program]
+    outcome: Outcome, launch: Launch, wiring: Wiring, program: Callable[[Seat], Program]
 ) -> tuple[Replica, ...]:
     bindings, domains = bindings_by_host(outcome), outcome.record.placement.failure_domains
     slots = _slots([list(domain.gpus) for domain in domains])
-    first_rendezvous = _FIRST_RENDEZVOUS_PORT
-    if abs(first_port - first_rendezvous) <= max(slots):
-        first_rendezvous = first_port + max(slots) + 1
+    first_rendezvous = _first_rendezvous_port(wiring, max(slots) + 1)
     described = []
     for domain, slot in zip(domains, slots, strict=True):
         names = list(domain.gpus)
+        if wiring.stage_by_stage:
+            names = _by_stage(names, placed_layout(outcome))
         head = Seat(
-            nodes=len(names), port=first_port + slot, rendezvous_port=first_rendezvous + slot
+            nodes=len(names),
+            port=wiring.first_port + slot,
+            rendezvous_port=first_rendezvous + slot * wiring.rendezvous_ports,
         )
         servers = []
         for rank, name in enumerate(names):
@@ -77,6 +87,21 @@ def replicas(
     return tuple(described)
 
 
+def _first_rendezvous_port(wiring: Wiring, slots: int) -> int:
+    """The usual one, unless the servers' own ports are in the way."""
+    clash = -slots < wiring.first_port - _FIRST_RENDEZVOUS_PORT < slots * wiring.rendezvous_ports
+    return wiring.first_port + slots if clash else _FIRST_RENDEZVOUS_PORT
+
+
+def _by_stage(names: Sequence[str], layout: Layout) -> list[str]:
+    """A replica's nodes, from rank order into the order of the first stage on each."""
+    width = layout.replica_gpus // len(names)
+    stages = {
+        name: at * width // (layout.tp * layout.cp) % layout.pp for at, name in enumerate(names)
+    }
+    return sorted(names, key=stages.__getitem__)
+
+
 def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:
     """A small number for each replica, which no other on any of its hosts has."""
     first_free: Counter[str] = Counter()
@@ -86,6 +111,10 @@ def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:
         for name in names:
             first_free[name] = slots[-1] + 1
     return slots
+
+
+def has_experts(model: Model) -> bool:
+    return bool(model.shape and model.shape.experts)
 
 
 def split_port(command: Sequence[str], default: int) -> tuple[tuple[str, ...], int]:

@@ -1,5 +1,6 @@
 """SGLang's arguments, as sglang/srt/arg_groups/ reads them. Each replica is its own server."""
 
+import re
 from collections.abc import Iterator
 
 from rankplan.cost.serving.engines import sglang_working_gib
@@ -8,8 +9,10 @@ from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
+    Wiring,
     assumed_share,
     beyond_context,
+    has_experts,
     kv_dtype,
     longest_request,
     model_source,
@@ -28,6 +31,9 @@ CHECKED_AGAINST = "SGLang 1.0.1"
 
 _FIRST_PORT = 30000
 _PROMPT_MARGIN_TOKENS = 6  # the longest prompt is this much shorter than the context
+_PORTS_OF_ATTENTION_DP = 16  # it derives some from --dist-init-addr, up to 13 above that port
+# The first releases that are known to read these.
+_EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 5, 0), (0, 5, 22)
 _KV_DTYPES: dict[Precision, str] = {"bf16": "bfloat16", "fp8": "fp8_e4m3"}
 _LAYOUT_FLAGS = {
     "--tp": "tp",
@@ -49,10 +55,24 @@ _LAYOUT_FLAGS = {
     "--nccl-init-addr": None,
     "--nccl-port": None,
 }
+_EXPERT_FLAGS = {
+    "--ep": "ep",
+    "--ep-size": "ep",
+    "--expert-parallel-size": "ep",
+    "--enable-ep-moe": "ep",
+    "--enable-dp-attention": "dp",
+    "--attention-data-parallel-size": "dp",
+    "--moe-dp-size": None,
+    "--moe-data-parallel-size": None,
+}
+
+
+def _layout_flags(model: Model) -> dict[str, str | None]:
+    return _LAYOUT_FLAGS | (_EXPERT_FLAGS if has_experts(model) else {})
 
 
 def check(model: Model, serving: Serving, launch: Launch) -> None:
-    refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
+    refuse_layout_flags(launch.command, _layout_flags(model))
     split_port(launch.command, _FIRST_PORT)
     kv_dtype(serving, _KV_DTYPES, "SGLang")
 
@@ -64,13 +84,13 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
     common = (
         *revision,
         *_degrees(layout),
+        *_experts(model, serving, layout),
         *_precisions(model, serving),
         flag("--context-length", _context_tokens(model, serving)),
         *_static_memory(outcome, serving),
         flag("--host", "0.0.0.0"),  # its default, loopback, cannot be reached from other nodes
     )
-    too_long = beyond_context(model, serving)
-    env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"} if too_long else {}
+    env = dict.fromkeys(_switches(model, serving, layout), "1")
 
     def program(seat: Seat) -> Program:
         _check_nodes(layout, seat.nodes)
@@ -79,14 +99,19 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
         ports = flag("--port", seat.port), flag("--nccl-port", seat.rendezvous_port)
         return Program(
             checked_against=CHECKED_AGAINST,
-            words=(*words, *_nodes(seat)),
+            words=(*words, *_nodes(seat, layout)),
             flags=not_overridden((*common, *ports), command),
-            layout_flags=(*_LAYOUT_FLAGS, "--port"),
+            layout_flags=(*_layout_flags(model), "--port"),
             numa_flags=not_overridden(_numa(seat), command),
             env=tuple((env | dict(launch.env)).items()),
         )
 
-    return replicas(outcome, launch, first_port, program)
+    wiring = Wiring(
+        first_port=first_port,
+        rendezvous_ports=_PORTS_OF_ATTENTION_DP if layout.attention_dp > 1 else 1,
+        stage_by_stage=True,
+    )
+    return replicas(outcome, launch, wiring, program)
 
 
 def _with_model(
@@ -104,12 +129,65 @@ def _with_model(
 
 
 def _degrees(layout: Layout) -> Iterator[Flag]:
-    yield flag("--tp-size", layout.tp * layout.cp)  # attention's CP is carved out of this group
+    # Attention's CP and DP, and EP, are carved out of this group.
+    yield flag("--tp-size", layout.tp * layout.cp * layout.attention_dp)
     yield flag("--pp-size", layout.pp)
     if layout.cp > 1:
         yield flag("--attn-cp-size", layout.cp)
         yield flag("--enable-prefill-cp")
         yield flag("--cp-strategy", "zigzag")
+
+
+def _predates(serving: Serving, release: tuple[int, int, int]) -> bool:
+    """A version that is not given, or is no release number, stands for a current one."""
+    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", serving.engine_version or "")
+    return found is not None and tuple(int(part or 0) for part in found.groups()) < release
+
+
+def _experts(model: Model, serving: Serving, layout: Layout) -> Iterator[Flag]:
+    if layout.degree("ep") > 1:
+        yield flag("--ep-size", layout.ep)
+        if _predates(serving, _EP_SIZE_ALONE):
+            _check_whole_experts(serving, layout)
+            yield flag("--enable-ep-moe")
+    if layout.attention_dp == 1:
+        return
+    if _predates(serving, _ATTN_DP_SIZE):
+        yield flag("--dp-size", layout.attention_dp)
+        yield flag("--enable-dp-attention")
+    else:
+        yield flag("--attn-dp-size", layout.attention_dp)
+    # The plan slices the output head by attention's TP alone.
+    yield flag("--enable-dp-lm-head", rivals=("--enable-tp-lm-head-all-to-all",))
+    shape = model.shape
+    dense = shape.ffn_size if shape and shape.experts and shape.experts.dense_layers else 0
+    if dense and (layout.tp == 1 or _cuts_blocks(dense, model, layout)):
+        yield flag("--moe-dense-tp-size", 1)  # its only other choice
+
+
+def _check_whole_experts(serving: Serving, layout: Layout) -> None:
+    if layout.degree("expert_tp") > 1:
+        raise InputError(
+            f"SGLang {serving.engine_version} cannot both spread experts and slice them",
+            place="serve.engine_version",
+            remedy="Use 0.5 or later, or pin layout.ep or layout.expert_tp to 1.",
+        )
+
+
+def _cuts_blocks(ffn_size: int, model: Model, layout: Layout) -> bool:
+    """SGLang slices a plain MLP over attention DP too, and refuses to cut a block of one scale."""
+    block = (model.quantization and model.quantization.block_size) or 1
+    ranks = layout.tp * layout.cp * layout.attention_dp
+    return layout.attention_dp > 1 and ffn_size % (ranks * block) > 0
+
+
+def _switches(model: Model, serving: Serving, layout: Layout) -> Iterator[str]:
+    """The settings that have a variable and no flag."""
+    if beyond_context(model, serving):
+        yield "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+    shared = model.shape.experts.shared_ffn_size if model.shape and model.shape.experts else 0
+    if _cuts_blocks(shared, model, layout):
+        yield "SGLANG_SHARED_EXPERT_TP1"
 
 
 def _precisions(model: Model, serving: Serving) -> Iterator[Flag]:
@@ -150,9 +228,11 @@ def _check_nodes(layout: Layout, nodes: int) -> None:
         )
 
 
-def _nodes(seat: Seat) -> tuple[Word, ...]:
+def _nodes(seat: Seat, layout: Layout) -> tuple[Word, ...]:
     if seat.nodes == 1:
-        return ()
+        # Without it, attention DP derives its ports from --port, and meets the next replica's.
+        own = "--dist-init-addr", f"127.0.0.1:{seat.rendezvous_port}"
+        return own if layout.attention_dp > 1 else ()
     known = isinstance(seat.leader, str)
     address = f"{seat.leader}:{seat.rendezvous_port}" if known else RENDEZVOUS
     return ("--nnodes", str(seat.nodes), "--node-rank", seat.node_rank, "--dist-init-addr", address)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from rankplan.cost.serving.engines import engine_limits
 from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
+    Wiring,
     assumed_share,
     beyond_context,
+    has_experts,
     kv_dtype,
     longest_request,
     model_source,
@@ -53,19 +56,37 @@ _LAYOUT_FLAGS = {
     "--master-addr": None,
     "--headless": None,
 }
+_EXPERT_FLAGS = {
+    "--enable-expert-parallel": "ep",
+    "--no-enable-expert-parallel": "ep",
+    "-ep": "ep",
+    # These would move DP ranks between nodes, or give a replica several endpoints.
+    **dict.fromkeys(("-dpl", "-dpr", "-dpn", "-dpb", "-dph", "-dpe", "-dpm")),
+    "--data-parallel-size-local": None,
+    "--data-parallel-start-rank": None,
+    "--data-parallel-rank": None,
+    "--data-parallel-backend": None,
+    "--data-parallel-hybrid-lb": None,
+    "--data-parallel-external-lb": None,
+    "--data-parallel-multi-port-external-lb": None,
+}
+
+
+def _layout_flags(model: Model) -> dict[str, str | None]:
+    return _LAYOUT_FLAGS | (_EXPERT_FLAGS if has_experts(model) else {})
 
 
 def check(model: Model, serving: Serving, launch: Launch) -> None:
-    refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
+    refuse_layout_flags(launch.command, _layout_flags(model))
     split_port(launch.command, _FIRST_PORT)
     kv_dtype(serving, _KV_DTYPES, "vLLM")
 
 
 def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replica, ...]:
-    model = outcome.job.model
+    model, layout = outcome.job.model, placed_layout(outcome)
     command, first_port = split_port(launch.command, _FIRST_PORT)
     words, revision = _with_model(command, model, serving, launch)
-    common = (*revision, *_degrees(placed_layout(outcome)), *_memory(outcome, serving))
+    common = (*revision, *_degrees(layout), *_memory(outcome, serving))
     env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if beyond_context(model, serving) else {}
 
     def program(seat: Seat) -> Program:
@@ -73,13 +94,14 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
         return Program(
             checked_against=CHECKED_AGAINST,
             words=(*words, *_nodes(seat)),
-            flags=not_overridden((*common, *_rendezvous(seat), role), command),
-            layout_flags=(*_LAYOUT_FLAGS, "--port"),
+            flags=not_overridden((*common, *_rendezvous(seat, layout), role), command),
+            layout_flags=(*_layout_flags(model), "--port"),
             numa_flags=not_overridden(_numa(seat.bindings), command),
             env=tuple((env | dict(launch.env)).items()),
         )
 
-    return replicas(outcome, launch, first_port, program)
+    wiring = Wiring(first_port=first_port, rendezvous_ports=2 if layout.attention_dp > 1 else 1)
+    return replicas(outcome, launch, wiring, program)
 
 
 def _with_model(
@@ -103,6 +125,10 @@ def _degrees(layout: Layout) -> Iterator[Flag]:
     yield flag("--pipeline-parallel-size", layout.pp)
     if layout.cp > 1:
         yield flag("--decode-context-parallel-size", layout.cp)  # prefill CP needs an MLA model
+    if layout.attention_dp > 1:
+        yield flag("--data-parallel-size", layout.attention_dp)
+    if layout.degree("ep") > 1:  # there is no EP size: all ranks of a stage share out the experts
+        yield flag("--enable-expert-parallel")
 
 
 def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
@@ -116,6 +142,8 @@ def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
     yield flag("--max-model-len", longest_request(serving))
     if (share := assumed_share(outcome, serving)) is not None:
         yield flag("--gpu-memory-utilization", share)
+    if placed_layout(outcome).attention_dp > 1:  # the limit is that of each DP rank
+        yield flag("--max-num-seqs", engine_limits(serving, outcome.job.hardware.gpu)[1])
 
 
 def _nodes(seat: Seat) -> tuple[str | Variable, ...]:
@@ -124,15 +152,18 @@ def _nodes(seat: Seat) -> tuple[str | Variable, ...]:
     return ("--node-rank", seat.node_rank, "--master-addr", seat.leader)
 
 
-def _rendezvous(seat: Seat) -> Iterator[Flag]:
+def _rendezvous(seat: Seat, layout: Layout) -> Iterator[Flag]:
+    """vLLM works out a node's DP ranks from --node-rank, and their address from --master-addr."""
     if seat.nodes > 1:
         yield flag("--distributed-executor-backend", "mp")  # Ray would choose its own node order
         yield flag("--nnodes", seat.nodes)
         yield flag("--master-port", seat.rendezvous_port)
+        if layout.attention_dp > 1:
+            yield flag("--data-parallel-rpc-port", seat.rendezvous_port + 1, rivals=("-dpp",))
 
 
 def _numa(bindings: Sequence[Binding]) -> Iterator[Flag]:
-    """One entry for each visible GPU."""
+    """One entry for each visible GPU, whichever DP rank it belongs to."""
     nodes, cpus = [each.numa for each in bindings], [each.cpus for each in bindings]
     if not nodes or None in nodes:
         return

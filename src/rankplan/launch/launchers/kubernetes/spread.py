@@ -8,6 +8,7 @@ from collections import Counter
 
 from rankplan.launch.launchers.kubernetes.levels import NO_FABRIC, Levels, levels_of, setup_notes
 from rankplan.spec.job import Launch
+from rankplan.spec.placement import rank_groups
 from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
 
@@ -38,6 +39,8 @@ def spread_of(outcome: Outcome, launch: Launch) -> Spread:
         notes.append(
             "No leaf is required for a replica, because the plan does not keep each in one."
         )
+    if several_pods and levels.nvlink is not None:
+        notes += _nvlink_notes(outcome, levels, whole=held is not None and held >= levels.nvlink)
     if launch.queue and len(groups) > 1:
         within = "Each leaf keeps its planned share of replicas, but " if selectors else ""
         if not selectors or max(Counter(selectors).values()) > 1:
@@ -54,6 +57,28 @@ def spread_of(outcome: Outcome, launch: Launch) -> Spread:
         selectors=selectors or ((),) * len(groups),
         notes=tuple(notes),
     )
+
+
+def _nvlink_notes(outcome: Outcome, levels: Levels, *, whole: bool) -> list[str]:
+    """For expert groups of several pods. `whole`: each replica is required in one NVLink domain."""
+    placement, nodes = outcome.placement, outcome.job.hardware.cluster.nodes
+    if placement is None or placement.layout.ep is None:
+        return []
+    ranks = rank_groups(placement.layout, placement.order, ("expert_tp", "ep"))
+    found = placement.hosts[placement.host_of_rank[ranks]].tolist()
+    groups = [[nodes[node].name for node in set(group)] for group in found]
+    if max(map(len, groups)) == 1 or levels.holding(groups, [levels.nvlink]) is None:
+        return []
+    notes = [
+        "Pods on different nodes share NVLink only through an IMEX domain. Where the nodes have "
+        "none, add a ComputeDomain claim to each pod."
+    ]
+    if not whole:
+        notes.append(
+            "The plan keeps each expert group in one NVLink domain, but Kueue places a replica as "
+            "a whole and may split them."
+        )
+    return notes
 
 
 def _selectors(groups: list[list[str]], levels: Levels) -> tuple[Selector, ...] | None:
