@@ -1,7 +1,7 @@
-"""Give a lost node's ranks other GPUs, and leave every other rank where it is."""
+"""Give a lost node's ranks other GPUs, and move no other rank but to keep its experts whole."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import groupby
 
 import numpy as np
@@ -9,15 +9,17 @@ from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.cost.flows import Seating
+from rankplan.place.boundaries import boundary_of
 from rankplan.place.listed import Seat, placement_of, seats_of
 from rankplan.place.pool import pool_of
-from rankplan.place.scores import Traffic, best, score, traffic_of
+from rankplan.place.scores import best, score, traffic_of
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.place.training import Request
 from rankplan.spec.hardware import FreeNode, Hardware
 from rankplan.spec.placement import Ints, Placement, rank_groups
 
 Gpus = tuple[int, ...]
+Cheapest = Callable[[Ints], int]  # the first of the best rows of nodes
 
 HOSTS_PRICED_IN_ALL = 2**21  # the budget that limits how many distant spares are priced
 LEAST_PRICED = 4
@@ -61,23 +63,21 @@ def _contenders(fabric: Fabric, node: int, spares: Ints, most: int) -> Ints:
     return np.asarray(kinds[np.argsort(_distance(fabric, node, kinds), kind="stable")][:most])
 
 
-def _cheapest(request: Request, traffic: Traffic, fabric: Fabric, orders: Ints) -> int:
-    return best(score(traffic, fabric, orders, request.price), request.policy)
+def _nodes(seats: list[Seat]) -> Ints:
+    return np.array([node for node, _ in seats], dtype=np.int64)
 
 
-def mend_training(
-    placement: Placement, lost: Collection[int], request: Request, fabric: Fabric
-) -> Placement | None:
+def _on_spares(
+    seats: list[Seat],
+    lost: Collection[int],
+    unused: dict[int, Gpus],
+    cheapest: Cheapest,
+    fabric: Fabric,
+) -> list[Seat] | None:
     """A spare node in each lost one's position; None when there are too few."""
-    (seats,) = seats_of(placement, placement.layout.gpus)
-    hosts, used = placement.hosts.copy(), set(placement.hosts.tolist())
-    unused = {free.node: free.gpus for free in fabric.hardware.free if free.node not in used}
+    seats, unused, hosts = list(seats), dict(unused), _nodes(seats)
     holes = [at for at, (node, _) in enumerate(seats) if node in lost]
-    if len(holes) > len(unused):
-        return None
-    seating = Seating(request.layout, request.order, placement.host_of_rank, placement.gpu_of_rank)
-    traffic = traffic_of(seating, request.routes, fabric)
-    most = max(HOSTS_PRICED_IN_ALL // (len(hosts) * len(holes)), LEAST_PRICED)
+    most = max(HOSTS_PRICED_IN_ALL // (len(hosts) * max(len(holes), 1)), LEAST_PRICED)
     # The fullest hosts choose first. Among them, no stranger takes a neighbour's spare.
     turns = sorted((-len(seats[at][1]), reach, at) for at in holes for reach in (0, 1, np.inf))
     for _, reach, at in turns:
@@ -91,11 +91,93 @@ def mend_training(
             spares = _contenders(fabric, node, spares, most)
             orders = np.tile(hosts, (len(spares), 1))
             orders[:, at] = spares
-            chosen = _cheapest(request, traffic, fabric, orders) if len(spares) > 1 else 0
-            hosts[at] = spare = int(spares[chosen])
+            hosts[at] = spare = int(spares[cheapest(orders) if len(spares) > 1 else 0])
             seats[at] = spare, offers[spare]
             del unused[spare]
-    return placement_of(seats, placement.layout, placement.order)
+    return seats
+
+
+def _broken_runs(seats: list[Seat], lost: Collection[int], ranks: int) -> list[list[int]]:
+    """The runs of positions that share expert groups and have lost a node, least hurt first."""
+    first_ranks = np.cumsum([0, *(len(gpus) for _, gpus in seats[:-1])])
+    runs = np.split(np.arange(len(seats)), np.flatnonzero(first_ranks % ranks == 0)[1:])
+    holes = np.isin(_nodes(seats), list(lost))
+    broken = (run for run in runs if len(run) > 1 and holes[run].any())
+    return [run.tolist() for run in sorted(broken, key=lambda run: holes[run].sum())]
+
+
+def _gatherings(
+    run: dict[int, Seat], lost: Collection[int], unused: dict[int, Gpus], ids: Ints, own: Hardware
+) -> list[dict[int, Seat]]:
+    """The fewest moves that bring a run of positions into one unit of `ids`, for each such unit."""
+    likes = {like for _, like in run.values()}
+    offers = {like: _offers(like, unused, own) for like in likes}
+    spares: dict[int, list[int]] = defaultdict(list)
+    for node in unused:
+        if all(node in each for each in offers.values()):
+            spares[ids[node]].append(node)
+    options = []
+    for unit, nodes in spares.items():
+        away = [at for at, (node, _) in run.items() if node in lost or ids[node] != unit]
+        if len(away) <= len(nodes):
+            pairs = zip(away, nodes, strict=False)
+            options.append({at: (node, offers[run[at][1]][node]) for at, node in pairs})
+    fewest = min(map(len, options), default=0)
+    return [each for each in options if len(each) == fewest]
+
+
+def _regrouped(
+    placement: Placement,
+    lost: Collection[int],
+    unused: dict[int, Gpus],
+    cheapest: Cheapest,
+    fabric: Fabric,
+) -> list[Seat] | None:
+    """As `_on_spares`, but an expert group with no spare beside it moves whole if it can."""
+    (seats,), ranks = seats_of(placement, placement.layout.gpus), placement.layout.expert_ranks
+    on_nvlink = boundary_of("ep", ranks, fabric) == "nvlink_domain"
+    ids = fabric.domain_of_node if on_nvlink else fabric.leaf_of_node
+    unused, free = dict(unused), {each.node: each.gpus for each in fabric.hardware.free}
+    broken = _broken_runs(seats, lost, ranks)
+    most = max(HOSTS_PRICED_IN_ALL // (len(seats) * max(len(broken), 1)), LEAST_PRICED)
+    # Groups that can stay take their spares first. One that leaves frees its nodes for the rest.
+    for may_leave, runs in ((False, broken), (True, broken[::-1]), (True, broken)):
+        for run in runs:
+            if not (holes := sum(seats[at][0] in lost for at in run)):
+                continue
+            options = _gatherings({at: seats[at] for at in run}, lost, unused, ids, fabric.hardware)
+            if not options or (len(options[0]) > holes and not may_leave):
+                continue
+            orders = np.tile(_nodes(seats), (len(options[:most]), 1))
+            for order, moves in zip(orders, options, strict=False):
+                order[list(moves)] = _nodes(list(moves.values()))
+            for at, seat in options[cheapest(orders) if len(orders) > 1 else 0].items():
+                if (left := seats[at][0]) not in lost:
+                    unused[left] = free[left]
+                seats[at] = seat
+                del unused[seat[0]]
+    return _on_spares(seats, lost, unused, cheapest, fabric)
+
+
+def mend_training(
+    placement: Placement, lost: Collection[int], request: Request, fabric: Fabric
+) -> Placement | None:
+    """None when the spares are too few. Survivors move only where the policy gains by it."""
+    (seats,), used = seats_of(placement, placement.layout.gpus), set(placement.hosts.tolist())
+    unused = {free.node: free.gpus for free in fabric.hardware.free if free.node not in used}
+    if len(used.intersection(lost)) > len(unused):
+        return None
+    seating = Seating(request.layout, request.order, placement.host_of_rank, placement.gpu_of_rank)
+    traffic = traffic_of(seating, request.routes, fabric)
+
+    def cheapest(orders: Ints) -> int:
+        return best(score(traffic, fabric, orders, request.price), request.policy)
+
+    if (mended := _on_spares(seats, lost, unused, cheapest, fabric)) is None:
+        return None
+    if "ep" in traffic.groups and (whole := _regrouped(placement, lost, unused, cheapest, fabric)):
+        mended = (mended, whole)[cheapest(np.array([_nodes(mended), _nodes(whole)]))]
+    return placement_of(mended, placement.layout, placement.order)
 
 
 def _unused(hardware: Hardware, replicas: list[list[Seat]]) -> dict[int, Gpus]:

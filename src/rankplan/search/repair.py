@@ -63,6 +63,7 @@ def _batch_unit(settings: Layout | Pins, pp: int) -> int:
 def _with_degrees(job: Job, layout: Layout) -> Job:
     """Pins the degrees. Of the other settings, only those that the user pinned stay so."""
     pins = replace(job.pins, tp=layout.tp, cp=layout.cp, pp=layout.pp, dp=layout.dp)
+    pins = replace(pins, ep=layout.ep, expert_tp=layout.expert_tp)
     return replace(pinned(job, layout), pins=pins)
 
 
@@ -94,23 +95,34 @@ def _settings_words(old: Layout, new: Layout) -> str:
 def _batch_words(old: int, new: int, layout: Layout) -> str:
     if old == new:
         return f"The global batch stays {old:,}."
-    keeps = max(divisors(old, layout.dp))
+    keeps = max(dp for dp in divisors(old, layout.dp) if dp % layout.attention_dp == 0)
     return (
         f"The global batch changes from {old:,} to {new:,}, which DP {layout.dp} can share out. "
         f"The largest DP that divides {old:,} is {keeps}."
     )
 
 
-def _fastest(job: Job, training: Training, layout: Layout) -> Attempt:
-    """The DP with most tokens a second, or why none passes."""
-    most = min(job.hardware.free_gpus // layout.replica_gpus, layout.dp)
+def _split_experts(outcome: Outcome) -> int:
+    return sum(each.axis == "ep" for each in outcome.record.placement.violations)
+
+
+def _largest_dp(job: Job, layout: Layout) -> int:
+    return min(job.hardware.free_gpus // layout.replica_gpus * layout.attention_dp, layout.dp)
+
+
+def _fastest(job: Job, training: Training, layout: Layout, *, whole: bool) -> Attempt:
+    """The DP with most tokens a second, or why none passes. `whole` puts experts before that."""
+
+    def worth(outcome: Outcome) -> tuple[bool, float]:
+        return not (whole and _split_experts(outcome)), _tokens_per_s(outcome)
+
     best: Outcome | None = None
     why = ""
-    for dp in range(most, max(most - MOST_SIZES_TRIED, 0), -1):
+    for dp in range(_largest_dp(job, layout), 0, -layout.attention_dp)[:MOST_SIZES_TRIED]:
         tried = list(_plans_at(job, training, replace(layout, dp=dp)))
         passed = [each for each in tried if each.record.selected]
-        best = max(filter(None, (best, *passed)), key=_tokens_per_s, default=None)
-        if passed and dp == layout.dp:
+        best = max(filter(None, (best, *passed)), key=worth, default=None)
+        if best and dp == layout.dp and worth(best)[0]:
             break  # the job keeps its size
         if not passed:
             reasons = tried[0].record.candidates[0].reasons
@@ -120,28 +132,54 @@ def _fastest(job: Job, training: Training, layout: Layout) -> Attempt:
     return best, why
 
 
-def _smaller_training(job: Job, training: Training, layout: Layout) -> Attempt:
-    outcome, why = _fastest(job, training, layout)
+def _afresh(job: Job, training: Training, layout: Layout, *, whole: bool) -> Attempt:
+    outcome, why = _fastest(job, training, layout, whole=whole)
     if outcome is None or (new := outcome.record.selected) is None:
         return None, why
     words = "All ranks are placed afresh. "
-    if new.dp < min(job.hardware.free_gpus // layout.replica_gpus, layout.dp):
-        words += "No larger DP that passes is estimated to train as many tokens a second. "
+    if new.dp < _largest_dp(job, layout):
+        intact = " with its expert groups whole" if whole and not _split_experts(outcome) else ""
+        words += f"No larger DP that passes{intact} is estimated to train as many tokens a second. "
     batch = outcome.record.assumptions.global_batch or training.global_batch
     words += _batch_words(training.global_batch, batch, new)
     return outcome, words + _settings_words(layout, new)
 
 
-def _training(job: Job, training: Training, old: Placement, lost: frozenset[int]) -> Attempt:
-    if job.hardware.free_gpus >= old.layout.gpus:
-        fabric = build_fabric(job.hardware)
-        if mended := mend_training(old, lost, request_of(job, old), fabric):
-            outcome = plan_training(pinned(job, old.layout), training, mended)
-            if outcome.record.selected:
-                # A later repair must still tell the user's pins from the search's choices.
-                outcome = replace(outcome, job=_with_degrees(job, old.layout))
-                return outcome, "All other ranks stay where they were."
-    return _smaller_training(job, training, old.layout)
+def _with_split_experts(mended: Outcome, fresh: Attempt, dp: int) -> Attempt:
+    """A fresh plan of the same size is taken if its groups are whole, and a smaller one offered."""
+    split, other = counted(_split_experts(mended), "expert group"), fresh[0]
+    words = f"The spares leave {split} split."
+    if other is None or other.placement is None or _split_experts(other):
+        return mended, words
+    if other.placement.layout.dp == dp:
+        return fresh
+    return mended, (
+        f"{words} DP {other.placement.layout.dp} would keep all whole, at an estimated "
+        f"{_tokens_per_s(other) / _tokens_per_s(mended):.0%} of these tokens a second. For that, "
+        "plan again with it as layout.dp, and without the lost nodes."
+    )
+
+
+def _training(plan: Outcome, job: Job, training: Training, old: Placement) -> Attempt:
+    layout, split = old.layout, _split_experts(plan)
+    lost = set(old.hosts.tolist()) - {each.node for each in job.hardware.free}
+    whole = layout.expert_ranks > 1 and job.policy == "boundaries" and not split
+    mended = None
+    if job.hardware.free_gpus >= layout.gpus:
+        mended = mend_training(old, lost, request_of(job, old), build_fabric(job.hardware))
+    outcome = plan_training(pinned(job, layout), training, mended) if mended else None
+    if mended is None or outcome is None or not outcome.record.selected:
+        return _afresh(job, training, layout, whole=whole)
+    # A later repair must still tell the user's pins from the search's choices.
+    outcome = replace(outcome, job=_with_degrees(job, layout))
+    if _split_experts(outcome) > split:
+        return _with_split_experts(outcome, _afresh(job, training, layout, whole=True), layout.dp)
+    if survivors := int((mended.hosts != old.hosts).sum()) - len(lost):
+        return outcome, (
+            f"To keep expert groups whole, the ranks of {counted(survivors, 'healthy node')} move "
+            "too. All others stay where they were."
+        )
+    return outcome, "All other ranks stay where they were."
 
 
 def _loads(serving: Serving) -> Iterator[tuple[Serving, str]]:
@@ -232,7 +270,7 @@ def _attempt(plan: Outcome, job: Job, old: Placement, lost: frozenset[int]) -> A
         return None, ""
     if isinstance(job.workload, Serving):
         return _serving(job, job.workload, old, lost)
-    return _training(job, job.workload, old, lost)
+    return _training(plan, job, job.workload, old)
 
 
 def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair, Outcome | None]:
