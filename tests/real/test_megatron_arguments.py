@@ -15,11 +15,34 @@ from launch.described import run_of, words_of
 from msgspec.structs import asdict
 from search.test_space import MODELS, job_of, offered
 
+from rankplan.spec.frameworks import PP_OUTERMOST
+from rankplan.spec.layout import EXPERT_AXES, Layout
+from rankplan.spec.placement import rank_groups
+
 FOLDER = os.environ.get("MEGATRON_0_19")
 LAUNCH = {
     "launcher": "slurm",
     # The fused kernel needs Transformer Engine, and that a GPU.
     "command": "pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --no-rope-fusion",
+}
+# From the models' own config.json files, in the terms of Megatron's TransformerConfig.
+EXPERT_MODELS = {
+    "mixtral-8x7b": {"num_moe_experts": 8, "moe_router_topk": 2, "moe_ffn_hidden_size": 14336},
+    "qwen3-30b-a3b": {"num_moe_experts": 128, "moe_ffn_hidden_size": 768, "qk_layernorm": True},
+    "gpt-oss-20b": {"num_moe_experts": 32, "add_bias_linear": True, "bias_dropout_fusion": False},
+    "deepseek-v3": {
+        "num_moe_experts": 256,
+        "moe_shared_expert_intermediate_size": 2048,
+        "moe_layer_freq": [0] * 3 + [1] * 58,
+        "multi_latent_attention": True,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_head_dim": 128,
+        "qk_pos_emb_head_dim": 64,
+        "v_head_dim": 128,
+        "qk_layernorm": True,
+        "add_bias_linear": False,
+    },
 }
 
 pytestmark = pytest.mark.skipif(not FOLDER, reason="MEGATRON_0_19 is not set")
@@ -72,3 +95,51 @@ def test_megatron_starts_what_the_search_offers_and_refuses_a_wrong_batch():
         assert len(answer["shards"]) == layout.shard_ranks(gpus_per_node=4)
         if layout.hybrid_sharding:
             assert len({rank // 4 for rank in answer["shards"]}) == 1
+
+
+def expert_job(model, gpus=16):
+    job = job_of("megatron", model, gpus, 32)
+    job["cluster"]["gpu"] = {"name": "h100-sxm", "memory_gib": 40000}  # so that all of them fit
+    return job
+
+
+def expert_layouts(job):
+    layouts = offered(job)
+    random.Random(0).shuffle(layouts)
+    kinds = (
+        lambda each: (each.ep > 1, each.virtual_stages > 1, each.recompute == "full", each.tp > 1),
+        lambda each: (each.expert_tp > each.tp, each.zero > 1, each.hybrid_sharding),
+    )
+    return [each for kind in kinds for each in {kind(each): each for each in layouts}.values()]
+
+
+def test_megatron_starts_models_with_experts_and_refuses_what_we_do():
+    cases = [
+        (model, expert_job(model), layout)
+        for model in EXPERT_MODELS
+        for layout in expert_layouts(expert_job(model))
+    ]
+    uneven = Layout(tp=2, cp=1, pp=16, dp=2, ep=4, expert_tp=1)  # for 61 layers
+    cases.append(("deepseek-v3", expert_job("deepseek-v3", 64), uneven))
+    runs = [
+        launched(job, layout) | {"fields": list(EXPERT_MODELS[model])}
+        for model, job, layout in cases
+    ]
+    assert any("--overlap-moe-expert-parallel-comm" in run["words"] for run in runs)
+    plain = Layout(tp=2, cp=1, pp=2, dp=4, ep=2, expert_tp=1, virtual_stages=1)
+    run = launched(expert_job("gpt-oss-20b"), plain)
+    wrongs = {
+        "--expert-model-parallel-size 3": "multiple of expert",
+        "--expert-model-parallel-size 16": "not divisible",
+        "--expert-tensor-parallel-size 2": "Bias in Moe",
+        "--overlap-moe-expert-parallel-comm": "virtual_pipeline",
+    }
+    answers = answers_to(runs + [run | {"words": run["words"] + each.split()} for each in wrongs])
+
+    for cause, answer in zip(wrongs.values(), answers[len(runs) :], strict=True):
+        assert cause in answer["refused"]
+    for (model, _, layout), answer in zip(cases, answers[: len(runs)], strict=True):
+        assert "refused" not in answer, (model, layout, answer)
+        assert (answer["dp"], answer["config"]) == (layout.dp, EXPERT_MODELS[model])
+        for axis in EXPERT_AXES:
+            assert answer[axis] in rank_groups(layout, PP_OUTERMOST, (axis,)).tolist()

@@ -10,6 +10,7 @@ import os
 import sys
 import typing
 
+import torch
 import torch.distributed as dist
 import typing_extensions
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -17,8 +18,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 HOPPER = 9
 
 
-def shard_group(args):
-    """The ranks that share out the optimizer with the last one."""
+def groups(args):
+    """The ranks that share out the optimizer with the last one, and its expert groups."""
     from megatron.core import parallel_state
 
     dist.init_process_group("fake", store=FakeStore(), rank=args.rank, world_size=args.world_size)
@@ -28,14 +29,20 @@ def shard_group(args):
             args.pipeline_model_parallel_size,
             args.virtual_pipeline_model_parallel_size,
             context_parallel_size=args.context_parallel_size,
+            expert_model_parallel_size=args.expert_model_parallel_size,
+            expert_tensor_parallel_size=args.expert_tensor_parallel_size,
             num_distributed_optimizer_instances=args.num_distributed_optimizer_instances,
             create_gloo_process_groups=False,
         )
-        return dist.get_process_group_ranks(
-            parallel_state.get_data_parallel_group(
+        found = {
+            "shards": parallel_state.get_data_parallel_group(
                 with_context_parallel=True, partial_data_parallel=True
-            )
-        )
+            ),
+            "expert_tp": parallel_state.get_expert_tensor_parallel_group(),
+            "ep": parallel_state.get_expert_model_parallel_group(),
+            "expert_dp": parallel_state.get_expert_data_parallel_group(),
+        }
+        return {name: dist.get_process_group_ranks(group) for name, group in found.items()}
     finally:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
@@ -45,15 +52,17 @@ def start(run):
     from megatron.training import argument_utils, arguments
 
     arguments.get_device_arch_version = lambda: HOPPER  # it would ask the GPU
+    torch.cuda.get_device_capability = lambda: (HOPPER, 0)
     os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     os.environ.update(run["env"], WORLD_SIZE=str(run["gpus"]), RANK=str(run["gpus"] - 1))
     sys.argv = run["words"]
     try:
         args = arguments.validate_args(arguments.parse_args())
-        argument_utils.core_transformer_config_from_args(args)
+        config = argument_utils.core_transformer_config_from_args(args)
         chunks = args.virtual_pipeline_model_parallel_size or 1
-        return {"dp": args.data_parallel_size, "chunks": chunks, "shards": shard_group(args)}
-    except (AssertionError, ValueError) as error:
+        asked = {name: getattr(config, name) for name in run.get("fields", ())}
+        return {"dp": args.data_parallel_size, "chunks": chunks, "config": asked} | groups(args)
+    except (AssertionError, RuntimeError, ValueError) as error:
         return {"refused": str(error)}
 
 

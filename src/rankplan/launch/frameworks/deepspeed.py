@@ -85,6 +85,8 @@ def _megatron_flags(chosen: TrainingCandidate, training: Training) -> Iterator[F
     yield flag("--tensor-model-parallel-size", chosen.tp)
     yield flag("--ds-sequence-parallel-size", chosen.cp)
     yield flag("--pipeline-model-parallel-size", chosen.pp)
+    if (chosen.expert_tp or 1) > 1:  # otherwise each TP rank holds whole experts
+        yield flag("--enable-expert-tensor-parallelism")
     if chosen.pp == 1:
         yield flag("--no-pipeline-parallel")  # the pipeline engine refuses ZeRO 2 and 3
     yield flag("--micro-batch-size", chosen.micro_batch)

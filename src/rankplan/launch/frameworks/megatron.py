@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from rankplan.cost.training.case import Layouts, case_of
+from rankplan.cost.training.experts import overlaps_experts
 from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
+from rankplan.launch.frameworks.megatron_model import model_flags
 from rankplan.launch.frameworks.training import chunk_layers, require_command, state_copies
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, Program, TrainingRun
@@ -48,42 +53,54 @@ _LAYOUT_FLAGS = {
     "--recompute-activations": "recompute",
     "--sequence-parallel": "sequence_parallel",
 }
+_EXPERT_FLAGS = {
+    "--expert-model-parallel-size": "ep",
+    "--expert-tensor-parallel-size": "expert_tp",
+}
+
+
+def _layout_flags(model: Model) -> dict[str, str | None]:
+    return _LAYOUT_FLAGS | _EXPERT_FLAGS if model.shape and model.shape.experts else _LAYOUT_FLAGS
 
 
 def check(model: Model, training: Training, launch: Launch) -> None:
     require_command(launch)
-    refuse_layout_flags(launch.command, _LAYOUT_FLAGS)
+    refuse_layout_flags(launch.command, _layout_flags(model))
 
 
 def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
     chosen, model = outcome.record.chosen, outcome.job.model
     if not isinstance(chosen, TrainingCandidate) or model.shape is None:
         raise TypeError("a training launch needs a training candidate and the model's shape")
+    generation = outcome.job.hardware.gpu.generation
+    hidden = np.any(overlaps_experts(case_of(outcome.job, training), Layouts.of(chosen.layout)))
     flags = (
         *_degrees(chosen),
+        *(_experts(chosen, generation) if model.shape.experts else ()),
         *([flag("--use-tp-pp-dp-mapping")] if training.rank_order == DP_OUTERMOST else []),
         *_memory(chosen, state_copies(outcome)),
         # Without it FP8 weights come on top of the 16-bit ones, which the plan does not count.
         *[flag("--fp8-param-gather")] * (training.precision == "fp8" and chosen.zero > 0),
-        *_overlap(chosen, training),
+        *_overlap(chosen, training, model.shape),
+        *([flag("--overlap-moe-expert-parallel-comm")] if hidden else []),
         flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),
         flag("--seq-length", training.sequence_length),
         flag("--max-position-embeddings", max(training.sequence_length, model.max_context or 0)),
         *_PRECISIONS[training.precision],
         *([] if training.flash_attention else [flag("--attention-backend", "unfused")]),
-        *_sizes(model.shape),
-        *_window(model.shape, chosen),
-        *_architecture(model.shape),
+        *model_flags(model.shape, chosen.cp),
     )
     # Megatron asserts one connection for TP or CP before Blackwell, and more than one for FSDP.
     fsdp = chosen.zero in _FSDP_STRATEGIES
-    one_queue = chosen.tp * chosen.cp > 1 and outcome.job.hardware.gpu.generation != "blackwell"
+    one_queue = chosen.tp * chosen.cp > 1 and generation != "blackwell"
     env = {_CONNECTIONS: "1"} if one_queue and not fsdp else {}
+    if hidden:  # which lifts that assertion: one queue would run the two micro-batches in turn
+        env = {_CONNECTIONS: "32"}
     program = Program(
         checked_against=CHECKED_AGAINST,
         words=launch.command,
         flags=not_overridden(flags, launch.command),
-        layout_flags=tuple(_LAYOUT_FLAGS),
+        layout_flags=tuple(_layout_flags(model)),
         env=tuple((env | dict(launch.env)).items()),
         unset=(_CONNECTIONS,) if fsdp else (),
     )
@@ -110,6 +127,14 @@ def _degrees(chosen: TrainingCandidate) -> Iterator[Flag]:
     yield flag("--micro-batch-size", chosen.micro_batch)
 
 
+def _experts(chosen: TrainingCandidate, generation: str | None) -> Iterator[Flag]:
+    yield flag("--expert-model-parallel-size", chosen.ep)
+    yield flag("--expert-tensor-parallel-size", chosen.expert_tp)  # Megatron's default is TP
+    yield flag("--moe-token-dispatcher-type", "alltoall")
+    if generation != "volta":
+        yield flag("--moe-grouped-gemm")
+
+
 def _memory(chosen: TrainingCandidate, copies: int) -> Iterator[Flag]:
     if chosen.zero:
         yield flag("--use-distributed-optimizer")
@@ -126,7 +151,7 @@ def _memory(chosen: TrainingCandidate, copies: int) -> Iterator[Flag]:
         yield flag("--recompute-num-layers", 1)
 
 
-def _overlap(chosen: TrainingCandidate, training: Training) -> Iterator[Flag]:
+def _overlap(chosen: TrainingCandidate, training: Training, shape: Shape) -> Iterator[Flag]:
     if not training.overlap:
         # Megatron refuses an interleaved pipeline of two stages without this overlap.
         if chosen.virtual_stages > 1 and chosen.pp > 2:
@@ -136,46 +161,6 @@ def _overlap(chosen: TrainingCandidate, training: Training) -> Iterator[Flag]:
         yield flag("--overlap-grad-reduce")
         if chosen.zero:
             yield flag("--overlap-param-gather")
-    if chosen.tp > 1 and chosen.sequence_parallel:
+    # Megatron turns this off again when it builds latent attention.
+    if chosen.tp > 1 and chosen.sequence_parallel and not shape.latent:
         yield flag("--tp-comm-overlap")
-
-
-def _sizes(shape: Shape) -> Iterator[Flag]:
-    yield flag("--num-layers", shape.layers)
-    yield flag("--hidden-size", shape.hidden_size)
-    yield flag("--ffn-hidden-size", shape.ffn_size)
-    yield flag("--num-attention-heads", shape.heads)
-    yield flag("--kv-channels", shape.head_size)
-    if shape.kv_heads != shape.heads:
-        yield flag("--group-query-attention")
-        yield flag("--num-query-groups", shape.kv_heads)
-    yield flag("--vocab-size", shape.vocab_size)
-    if not shape.tied_embeddings:
-        yield flag("--untie-embeddings-and-output-weights")
-
-
-def _window(shape: Shape, chosen: TrainingCandidate) -> Iterator[Flag]:
-    if shape.sliding_window and shape.sliding_layers == shape.layers:
-        yield flag("--window-size", f"{shape.sliding_window - 1},0")  # tokens before, and after
-        if chosen.cp > 1:  # Transformer Engine's ring has no window
-            yield flag("--cp-comm-type", "all_gather")
-
-
-def _architecture(shape: Shape) -> Iterator[Flag]:
-    """Megatron's defaults are GPT-2's. A shape's small parameters tell where a model differs."""
-    if shape.gated_mlp:
-        yield flag("--swiglu", rivals=("--quick-geglu", "--squared-relu"))
-        yield flag("--normalization", "RMSNorm")
-        yield flag("--attention-dropout", 0)
-        yield flag("--hidden-dropout", 0)
-    # Beyond a final norm or two, only a table of learned positions is this large.
-    if shape.outer_parameters < 128 * shape.hidden_size:
-        yield flag("--position-embedding-type", "rope")
-    beyond_norms = shape.layer_vector_parameters - 2 * shape.hidden_size
-    qkv_bias = shape.query_size + 2 * shape.kv_size
-    if beyond_norms < qkv_bias + shape.ffn_size:
-        yield flag("--disable-bias-linear")
-    if beyond_norms == qkv_bias:
-        yield flag("--add-qkv-bias")
-    if beyond_norms == 2 * shape.head_size:
-        yield flag("--qk-layernorm")

@@ -55,6 +55,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         checked_against=CHECKED_AGAINST,
         chosen=chosen,
         training=training,
+        experts=outcome.job.model.shape and outcome.job.model.shape.experts,
         parallelism=pformat(parallelism, sort_dicts=False, compact=True),
     )
     return training_run(outcome, program, launch, chosen.layout.label, ((_SCRIPT.name, script),))
@@ -89,6 +90,7 @@ def _parallelism(chosen: TrainingCandidate, training: Training, copies: int) -> 
     return {
         "tensor_parallel_degree": chosen.tp,
         "context_parallel_degree": chosen.cp,
+        "expert_parallel_degree": chosen.ep,
         "data_parallel_shard_degree": chosen.dp // copies,
         "data_parallel_replicate_degree": copies,
         "fsdp_reshard_after_forward": "always" if chosen.zero == 3 else "never",
