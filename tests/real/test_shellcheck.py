@@ -11,6 +11,7 @@ from rankplan.launch.launchers import SERVING_LAUNCHERS, TRAINING_LAUNCHERS
 pytestmark = pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is missing")
 
 TITAN = ["-m", "torchtitan.train", "--module", "llama3", "--config", "llama3_8b"]
+EXPERTS = {"experts": 8, "experts_per_token": 2, "expert_ffn_size": 1024}
 TEXT = {"env": {f"TEXT{at}": text for at, text in enumerate(AWKWARD)}}
 
 
@@ -31,7 +32,14 @@ def serve(launcher, engine):
     return serving({"tp": 2, "pp": 2, "dp": 1}, launch, engine=engine)
 
 
+def serve_experts(launcher, engine):
+    job = serving({"tp": 1, "dp": 4, "ep": 4}, {"launcher": launcher}, engine=engine)
+    return job | {"model": job["model"] | EXPERTS}
+
+
 JOBS = {
+    "experts-vllm": serve_experts("slurm", "vllm"),
+    "experts-sglang": serve_experts("ssh", "sglang"),
     **{f"train-{name}": train(name, "megatron") for name in TRAINING_LAUNCHERS},
     **{f"train-{name}-ssh": train("ssh", name) for name in TRAINERS},
     **{f"serve-{name}": serve(name, "vllm") for name in SERVING_LAUNCHERS},

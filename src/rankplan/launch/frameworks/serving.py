@@ -35,14 +35,6 @@ class Seat(Value, frozen=True, kw_only=True):
     bindings: tuple[Binding, ...] = ()  # empty where a scheduler will choose the GPUs
 
 
-class Wiring(Value, frozen=True, kw_only=True):
-    """How an engine ties a replica's servers together."""
-
-    first_port: int
-    rendezvous_ports: int = 1  # consecutive ones that a replica takes
-    stage_by_stage: bool = False  # node ranks run through attention DP before PP
-
-
 def placed_layout(outcome: Outcome) -> Layout:
     if outcome.placement is None:
         raise TypeError("a launch needs a placement")
@@ -50,20 +42,23 @@ def placed_layout(outcome: Outcome) -> Layout:
 
 
 def replicas(
-    outcome: Outcome, launch: Launch, wiring: Wiring, program: Callable[[Seat], Program]
+    outcome: Outcome,
+    launch: Launch,
+    first_port: int,
+    program: Callable[[Seat], Program],
+    ports_each: int,
 ) -> tuple[Replica, ...]:
+    """A replica takes `ports_each` consecutive ports for its rendezvous."""
     bindings, domains = bindings_by_host(outcome), outcome.record.placement.failure_domains
     slots = _slots([list(domain.gpus) for domain in domains])
-    first_rendezvous = _first_rendezvous_port(wiring, max(slots) + 1)
+    first_rendezvous = _first_rendezvous_port(first_port, max(slots) + 1, ports_each)
     described = []
     for domain, slot in zip(domains, slots, strict=True):
         names = list(domain.gpus)
-        if wiring.stage_by_stage:
-            names = _by_stage(names, placed_layout(outcome))
         head = Seat(
             nodes=len(names),
-            port=wiring.first_port + slot,
-            rendezvous_port=first_rendezvous + slot * wiring.rendezvous_ports,
+            port=first_port + slot,
+            rendezvous_port=first_rendezvous + slot * ports_each,
         )
         servers = []
         for rank, name in enumerate(names):
@@ -87,19 +82,10 @@ def replicas(
     return tuple(described)
 
 
-def _first_rendezvous_port(wiring: Wiring, slots: int) -> int:
+def _first_rendezvous_port(first_port: int, slots: int, ports_each: int) -> int:
     """The usual one, unless the servers' own ports are in the way."""
-    clash = -slots < wiring.first_port - _FIRST_RENDEZVOUS_PORT < slots * wiring.rendezvous_ports
-    return wiring.first_port + slots if clash else _FIRST_RENDEZVOUS_PORT
-
-
-def _by_stage(names: Sequence[str], layout: Layout) -> list[str]:
-    """A replica's nodes, from rank order into the order of the first stage on each."""
-    width = layout.replica_gpus // len(names)
-    stages = {
-        name: at * width // (layout.tp * layout.cp) % layout.pp for at, name in enumerate(names)
-    }
-    return sorted(names, key=stages.__getitem__)
+    clash = -slots < first_port - _FIRST_RENDEZVOUS_PORT < slots * ports_each
+    return first_port + slots if clash else _FIRST_RENDEZVOUS_PORT
 
 
 def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:

@@ -9,7 +9,6 @@ from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
-    Wiring,
     assumed_share,
     beyond_context,
     has_experts,
@@ -33,7 +32,7 @@ _FIRST_PORT = 30000
 _PROMPT_MARGIN_TOKENS = 6  # the longest prompt is this much shorter than the context
 _PORTS_OF_ATTENTION_DP = 16  # it derives some from --dist-init-addr, up to 13 above that port
 # The first releases that are known to read these.
-_EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 5, 0), (0, 5, 22)
+_DP_LM_HEAD, _EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 4, 10), (0, 5, 0), (0, 5, 22)
 _KV_DTYPES: dict[Precision, str] = {"bf16": "bfloat16", "fp8": "fp8_e4m3"}
 _LAYOUT_FLAGS = {
     "--tp": "tp",
@@ -106,12 +105,8 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
             env=tuple((env | dict(launch.env)).items()),
         )
 
-    wiring = Wiring(
-        first_port=first_port,
-        rendezvous_ports=_PORTS_OF_ATTENTION_DP if layout.attention_dp > 1 else 1,
-        stage_by_stage=True,
-    )
-    return replicas(outcome, launch, wiring, program)
+    ports_each = _PORTS_OF_ATTENTION_DP if layout.attention_dp > 1 else 1
+    return replicas(outcome, launch, first_port, program, ports_each)
 
 
 def _with_model(
@@ -157,8 +152,8 @@ def _experts(model: Model, serving: Serving, layout: Layout) -> Iterator[Flag]:
         yield flag("--enable-dp-attention")
     else:
         yield flag("--attn-dp-size", layout.attention_dp)
-    # The plan slices the output head by attention's TP alone.
-    yield flag("--enable-dp-lm-head", rivals=("--enable-tp-lm-head-all-to-all",))
+    if not _predates(serving, _DP_LM_HEAD):  # the plan slices the output head by attention's TP
+        yield flag("--enable-dp-lm-head", rivals=("--enable-tp-lm-head-all-to-all",))
     shape = model.shape
     dense = shape.ffn_size if shape and shape.experts and shape.experts.dense_layers else 0
     if dense and (layout.tp == 1 or _cuts_blocks(dense, model, layout)):

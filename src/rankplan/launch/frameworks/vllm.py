@@ -7,7 +7,6 @@ from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
-    Wiring,
     assumed_share,
     beyond_context,
     has_experts,
@@ -100,8 +99,7 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
             env=tuple((env | dict(launch.env)).items()),
         )
 
-    wiring = Wiring(first_port=first_port, rendezvous_ports=2 if layout.attention_dp > 1 else 1)
-    return replicas(outcome, launch, wiring, program)
+    return replicas(outcome, launch, first_port, program, 2 if layout.attention_dp > 1 else 1)
 
 
 def _with_model(
