@@ -12,11 +12,29 @@ from rankplan.spec.layout import AXES, Layout
 from rankplan.spec.placement import rank_groups
 
 DENSE = ("tp", "cp", "dp", "pp", "dp-cp")
+EXPERT = {"etp": "expert_tp", "ep": "ep", "edp": "expert_dp"}
+
+
+def accepted_cases(shared):
+    cases = json.loads((shared / "corpus/megatron-rank-groups.json").read_text())["cases"]
+    return [case for case in cases if case["megatron_accepts"]]
+
+
+def test_both_grids_match_megatron(shared):
+    cases = accepted_cases(shared)
+    assert any(case["ep"] > case["dp"] for case in cases)  # EP folds TP or CP in too
+    for case in cases:
+        order = tuple(case["order"].replace("-ep", "").split("-"))
+        layout = Layout(**{axis: case[axis] for axis in (*AXES, "ep")}, expert_tp=case["etp"])
+        assert (layout.gpus, layout.expert_dp) == (case["world"], case["edp"])
+        assert set(case["groups"]) == {*DENSE, *EXPERT}
+        for name, expected in case["groups"].items():
+            axes = tuple(EXPERT.get(axis, axis) for axis in name.split("-"))
+            assert sorted(rank_groups(layout, order, axes).tolist()) == sorted(expected)
 
 
 def test_groups_and_ranks_csv_match_megatron(shared):
-    cases = json.loads((shared / "corpus/megatron-rank-groups.json").read_text())["cases"]
-    cases = [case for case in cases if "groups" in case]  # Megatron refuses the others
+    cases = accepted_cases(shared)
     assert len({case["order"] for case in cases}) == 2
     for case in cases:
         order, degrees = case["order"].replace("-ep", ""), {axis: case[axis] for axis in AXES}

@@ -58,7 +58,7 @@ def _in_fewest_units(blocks: Ints, ids: Ints, opened: Bools, wanted: int) -> Int
 
 def choose(pool: Pool, steps: Sequence[Step], nodes: int, level: int = LEAF) -> Pool:
     """The nodes that make the most whole blocks, in the fewest units of `level`."""
-    blocks, left_over = single_nodes(pool), []
+    blocks, left_over = single_nodes(pool), list[Ints]()
     for step in steps:
         blocks, left = join(blocks, step.count, pool.levels[: step.level + 1])
         if step.else_leaf:

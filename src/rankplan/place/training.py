@@ -74,8 +74,7 @@ def _is_optimal(
         return False
     unblocked = replace(fabric, hardware=replace(fabric.hardware, oversubscription=()))
     least_s = request.price(rates_of(traffic, unblocked, hosts[None]))[0]
-    # With CP groups split as well as PP's, or under `fastest`, other orders may split fewer.
-    # The same holds of pipelines that are split beside expert groups.
+    # With CP or expert groups split as well as PP's, or under `fastest`, others may split fewer.
     *inner, pipelines = own.split[1:, 0]
     exact = (
         not (any(inner) and pipelines) if request.policy == "boundaries" else not own.split.any()
