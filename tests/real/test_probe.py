@@ -65,6 +65,14 @@ def test_three_ranks_under_torchrun(tmp_path):
     assert all(each.time_us > 0 and each.bytes <= 1_000_000 for each in probe.timings)
 
 
+def test_a_plans_all_to_all_on_its_ep_groups(tmp_path):
+    job = training({"tp": 1, "cp": 1, "pp": 1, "dp": 4, "ep": 2, "expert_tp": 1})
+    job["model"] = job["model"] | {"experts": 4, "experts_per_token": 2, "expert_ffn_size": 1024}
+    done, probe = torchrun(tmp_path, 4, *PROBE, written(job, tmp_path).parent)
+    assert ("ep", "all_to_all", 2) in {(t.axis, t.operation, t.ranks) for t in probe.timings}
+    assert "expert DP, inside a node" in done.stdout
+
+
 def test_a_plans_groups_under_the_shim_with_a_frameworks_flags(tmp_path):
     launch = written(training({"tp": 2, "pp": 2}), tmp_path)
     shim = [launch / "shim.py", "--any-host", launch / "ranks.tbl", "--"]

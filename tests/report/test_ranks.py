@@ -30,11 +30,11 @@ def test_each_rank_gets_the_binding_of_its_own_gpu():
         (Binding(0, None, None, None), Binding(3, 0, "9", "mlx5_1")),
     ]
     assert ranks_csv(two_hosts(), ["b", "a"], bindings) == (
-        "rank,node,gpu,tp,cp,pp,dp,numa,cpus,nic\n"
-        '0,b,2,0,0,0,0,0,"0-3,8-11",mlx5_0\n'
-        "1,b,3,1,0,0,0,1,4-7,\n"
-        "2,a,0,0,0,1,0,,,\n"
-        "3,a,3,1,0,1,0,0,9,mlx5_1\n"
+        "rank,node,gpu,tp,cp,pp,dp,numa,cpus,nic,ep\n"
+        '0,b,2,0,0,0,0,0,"0-3,8-11",mlx5_0,0\n'
+        "1,b,3,1,0,0,0,1,4-7,,0\n"
+        "2,a,0,0,0,1,0,,,,0\n"
+        "3,a,3,1,0,1,0,0,9,mlx5_1,0\n"
     )
 
 
@@ -45,7 +45,7 @@ def test_each_rank_gets_the_binding_of_its_own_gpu():
 def test_cells_are_quoted_and_never_formulas(name, cell):
     bindings = [(Binding(2, 0, "0", name),), ()]
     first = parsed(ranks_csv(two_hosts(), [name, "a"], bindings))[1]
-    assert (first[1], first[-1], len(first)) == (cell, cell, 10)
+    assert (first[1], first[-2], len(first)) == (cell, cell, 11)
 
 
 def test_rows_and_hosts_follow_the_plan(pipelines):

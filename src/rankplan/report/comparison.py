@@ -171,7 +171,8 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
             verdict = f"{-slower:.1%} faster"
         if wide and not each.placed:
             verdict += " on an ideal fabric" if slower < 0 else ", even on an ideal fabric"
-        return verdict + ", too close to call" * each.too_close_to_call
+        close = ", too close to call" if wide or each.expert_tp is None else ", too close"
+        return verdict + close * each.too_close_to_call
     if (
         isinstance(each, ServingCandidate)
         and isinstance(chosen, ServingCandidate)
@@ -188,6 +189,7 @@ def _fault(code: str) -> str:
     short = {
         "collective_floor": "floor too high",
         "tp_crosses_nodes": "TP off NVLink",
+        "ep_crosses_nodes": "EP off NVLink",
         "ttft": "TTFT too high",
         "tpot": "TPOT too high",
         "request_rate": "rate not carried",

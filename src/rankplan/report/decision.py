@@ -11,6 +11,7 @@ _CONSTRAINTS = {
     "collective_floor": "collective floor",
     "too_few_replicas": "failure isolation (min_replicas)",
     "tp_crosses_nodes": "TP leaves its NVLink domain",
+    "ep_crosses_nodes": "an expert group leaves its NVLink domain",
     "pipeline_unmeasured": "pipeline not measured",
     "context_parallel_unneeded": "CP not needed",
     "ttft": "TTFT",
@@ -91,7 +92,7 @@ def experts(record: PlanRecord) -> list[str]:
         return []
     items = [
         f"{given.experts:,} a layer, {given.experts_per_token} a token",
-        f"EP {chosen.ep:,} leaves {-(-given.experts // chosen.ep):,} a GPU",
+        f"EP {chosen.ep:,}, so {-(-given.experts // chosen.ep):,} a GPU",
         f"expert TP {chosen.expert_tp}",
     ]
     if isinstance(chosen, TrainingCandidate):

@@ -64,13 +64,17 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> li
     return [("", "plain"), (first, "heading"), *((row, "plain") for row in rest)]
 
 
+def _groups(timing: Timing) -> str:
+    reach = _REACHES[timing.reach]
+    return f"{axis_name(cast(GroupAxis, timing.axis))}, {reach}" if timing.axis else reach
+
+
 def _largest(timings: Sequence[Timing]) -> list[tuple[str, ...]]:
     """Each series runs from small to large, so its last timing stays."""
     last = {(each.axis, each.reach, each.operation, each.ranks): each for each in timings}
     return [
         (
-            (f"{axis_name(cast(GroupAxis, each.axis))}, " if each.axis else "")
-            + _REACHES[each.reach],
+            _groups(each),
             each.operation.replace("_", "-"),
             f"{each.ranks:,}",
             f"{each.bytes:,}",

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rankplan.cost.training.case import Layouts, case_of
 from rankplan.cost.training.memory import memory_gib, usable_gib
+from rankplan.place.boundaries import violations
 from rankplan.place.serving import replica_sites
 from rankplan.plural import counted
 from rankplan.search.common import Site, gpu_budget, site_of
@@ -144,7 +145,10 @@ def _tp_inside(plan: Outcome, site: Site) -> Criterion:
     domains = site.fabric.domain_of_node[placement.hosts[placement.host_of_rank[ranks]]]
     split = int((domains != domains[:, :1]).any(axis=1).sum())
     if not split:
-        return judged("tp_inside_domain", [], "Every TP group is in one node or NVLink domain.")
+        good = "Every TP group is in one node or NVLink domain."
+        if apart := sum(each.axis == "ep" for each in violations(placement, site.fabric)):
+            good += f" The plan splits {counted(apart, 'expert group')}, so test it as placed."
+        return judged("tp_inside_domain", [], good)
     words = f"TP leaves its node and NVLink domain in {split:,} of {counted(len(ranks), 'group')}"
     fault = f"{words}, though the model fits without that. Remove the pin on TP, and plan again."
     faults = [fault] * _fits_otherwise(plan.job, site)

@@ -70,7 +70,8 @@ def _required(plan: Outcome) -> dict[str, object]:
     """Each assumption that must be stated, as the job has it."""
     given, work = shared_assumptions(plan.job), plan.job.workload
     keys = ("model", "parameters", "model_revision", "precision", "gpu", "topology")
-    common = {key: getattr(given, key) for key in keys}
+    of_experts = ("active_parameters", "experts", "experts_per_token", "expert_imbalance")
+    common = {key: getattr(given, key) for key in (*keys, *(of_experts if given.experts else ()))}
     if isinstance(work, Training):
         keys_of_work = ("framework", "sequence_length", "global_batch")
         return common | {key: getattr(work, key) for key in keys_of_work}
@@ -126,7 +127,7 @@ def _covering(test: LoadTest, layout: Layout) -> LoadTest:
     """A file with no layout is taken as of the whole deployment, which promises least."""
     if test.cp is not None:  # recorded in full, or given in the job
         return test
-    tp, pp = test.tp or layout.tp, test.pp or layout.pp
+    tp, pp = test.tp or layout.tp, test.pp or layout.pp  # an EP that is not noted matches any
     return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=layout.replicas)
 
 

@@ -56,6 +56,18 @@ def _smaller(given: ServingCandidate, best: Outcome) -> ServingCandidate | None:
     return min(fitting, key=lambda each: (each.pp, each.cp, each.tp), default=None)
 
 
+def split_experts(pinned: Outcome, best: Outcome) -> Iterator[Finding]:
+    """Expert groups that even the best placement of the layout splits, beyond the plan's own."""
+    split = [each for each in pinned.record.placement.violations if each.axis == "ep"]
+    if split and pinned.record.selected != best.record.selected:
+        message = (
+            f"Even when placed well, it splits {counted(len(split), 'expert group')}. "
+            f"{split[0].message}"
+        )
+        fix = "Lower EP or expert TP, or free more nodes that are near each other."
+        yield Finding(code="group_split", severity="caution", message=message, fix=fix)
+
+
 def joined_ranks(layout: Layout) -> Iterator[Finding]:
     if layout.attention_dp > 1:
         message = (

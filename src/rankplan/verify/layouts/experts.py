@@ -3,14 +3,16 @@
 from msgspec.structs import replace
 
 from rankplan.spec.layout import Pins
-from rankplan.verify.layouts.settings import Stated
+from rankplan.verify.layouts.settings import EXPERT_DEGREES, EXPERT_SWITCHES, Stated
 
 Read = tuple[Pins, str | None]  # and why the program refuses the settings
 
 
 def in_training(stated: Stated, pins: Pins) -> Pins:
-    """Only a plain layout file leaves the experts open."""
+    """A plain layout file leaves the experts open, as does a command with unread flags."""
     ep, expert_tp = stated.count("ep"), stated.count("expert_tp")
+    if stated.hidden:
+        return replace(pins, ep=ep, expert_tp=expert_tp)
     names = " ".join(each.name for each in stated.settings.values())
     if stated.program == "megatron" or "model_parallel" in names:  # NeMo has Megatron's defaults
         return replace(pins, ep=ep or 1, expert_tp=expert_tp or pins.tp)
@@ -35,6 +37,8 @@ def servers(stated: Stated) -> int | None:
 def in_serving(stated: Stated, pins: Pins) -> Read:
     ep, expert_tp = stated.count("ep"), stated.count("expert_tp")
     ranks = (pins.tp or 1) * (pins.cp or 1)
+    if stated.hidden and stated.settings.keys().isdisjoint((*EXPERT_DEGREES, *EXPERT_SWITCHES)):
+        return pins, None
     if stated.program == "vllm":
         # All of a server's DP ranks share the experts, so it is one replica whatever its DP.
         ranks *= pins.dp or 1

@@ -79,13 +79,16 @@ def _size_faults(request: Request, job: Job) -> Iterator[Finding]:
         yield _fault("too_few_gpus", f"{needs}, and has {held:,} on {counted(nodes, 'node')}.")
 
 
-def _judged(job: Job, request: Request, *, one_server: bool) -> Candidate:
-    layout, pins = request.degrees, request.pins
-    gpus = job.workload.gpus
+def _pinned(job: Job, request: Request) -> Job:
+    pins, gpus = request.pins, job.workload.gpus
     if gpus and pins.dp and pins.tp:
-        gpus = layout.gpus
-    job = replace(job, pins=pins, workload=replace(request.workload, gpus=gpus))
-    given = _plan(job).record.candidates[0]
+        gpus = request.degrees.gpus
+    return replace(job, pins=pins, workload=replace(request.workload, gpus=gpus))
+
+
+def _judged(pinned: Outcome, request: Request, *, one_server: bool) -> Candidate:
+    job, layout, pins = pinned.job, request.degrees, request.pins
+    given = pinned.record.candidates[0]
     ranks = layout.replica_gpus if one_server else given.layout.gpus
     width = -(-ranks // (request.nodes or 1))
     one_domain = any(node.nvlink_domain for node in job.hardware.cluster.nodes)
@@ -139,8 +142,9 @@ def _findings(stated: Stated, planned: Outcome) -> Iterator[Finding]:
     best = planned if same else _plan(replace(job, workload=request.workload))
     chosen, given = best.record.chosen, None
     if request.degrees.gpus <= gpu_budget(job):
-        given = _judged(job, request, one_server=serves(stated) and not asked.pins.dp)
-        found += _against(given, best, stated)
+        pinned = _plan(_pinned(job, request))
+        given = _judged(pinned, request, one_server=serves(stated) and not asked.pins.dp)
+        found += [*_against(given, best, stated), *compare.split_experts(pinned, best)]
     yield from found
     if given:
         message = f"Judged as {compare.summary(given)}."
