@@ -65,7 +65,7 @@ def test_the_page_names_split_expert_groups(tmp_path):
 def test_the_diagram_counts_joined_dp_ranks_as_one_replica(serve):
     page = (serve / "placement-decision.md").read_text()
     assert "2 replicas with attention DP 4" in page
-    assert "replica 1, EP 0-7" in page
+    assert "replica 1, DP 4-7, EP 0-7" in page
     assert "replica 2" not in page
     assert json.loads(run("where", serve, 9, "--json").stdout)["replica"] == 1
 

@@ -137,8 +137,9 @@ class _Tree:
             degree = layout.degree(axis)
             held = np.flatnonzero(np.bincount(coordinate[ranks]))
             if axis == "dp" and self.serving:
-                held = np.flatnonzero(np.bincount(held // layout.attention_dp))
-                parts.append(f"{'replica' if len(held) == 1 else 'replicas'} {ranges(held)}")
+                teams = np.unique(held // layout.attention_dp)
+                parts.append(f"{'replica' if len(teams) == 1 else 'replicas'} {ranges(teams)}")
+                parts += [f"DP {ranges(held)}"] * (layout.attention_dp > 1)
             elif len(held) < degree or (degree > 1 and axis not in ("tp", "expert_tp")):
                 parts.append(f"{axis_name(axis)} {ranges(held)}")
         return ", ".join(parts)
