@@ -4,8 +4,9 @@ import json
 from typing import NamedTuple
 
 import fitting
+import serving_experts
 from accuracy_parts import Report, cell, errors_of, percent, range_of, ranges_table, scatter, table
-from serving_latency import left_out_predictions
+from serving_latency import Runs, fit_all_reduce, left_out_predictions
 
 PLOT = "docs/accuracy-serving.svg"
 LEFT_OUT = "fit/serving_left_out.json"  # kept, as the fits are too slow for a test to repeat
@@ -43,6 +44,12 @@ TARGETS = {
 }
 
 
+EXPERT_TARGETS = {key: Target(target.name, None) for key, target in TARGETS.items()} | {
+    "tpot_ms median": Target("TPOT, median error", 7, "aiconfigurator 6%"),
+    "refused": TARGETS["refused"],
+}
+
+
 class Scored(NamedTuple):
     runs: list[dict]  # each with its `predicted`
     run_scores: dict[str, dict[str, float]]  # by data set, and under "all"
@@ -54,12 +61,13 @@ def _is_dense(config):
     return not any("expert" in key for key in json.loads(config.read_text("utf-8")))
 
 
-def scored(shared):
-    """The timed runs, and the start-up logs of dense models, with the scorer's figures."""
+def scored(shared, experts=False):
+    """The timed runs and start-up logs of one kind of model, with the scorer's figures."""
     score = fitting.scorer(shared)
-    runs = score.read_rows(shared / "measurements/serving.csv")
+    measurements = serving_experts.MEASUREMENTS if experts else "serving.csv"
+    runs = score.read_rows(shared / "measurements" / measurements)
     logs = score.read_rows(shared / "measurements/kv-cache.csv")
-    logs = [row for row in logs if _is_dense(score.MODELS / row["model"])]
+    logs = [row for row in logs if _is_dense(score.MODELS / row["model"]) != experts]
     return Scored(runs, score.score(runs), logs, score.score(logs))
 
 
@@ -79,10 +87,10 @@ def headline(found, left_out):
     return {key: figures[key] for key in TARGETS}
 
 
-def against_targets(figures):
+def against_targets(figures, targets=TARGETS):
     lines = [
         [target.name, f"{figures[key]:.2f}%", *target.verdict(figures[key]), target.peer]
-        for key, target in TARGETS.items()
+        for key, target in targets.items()
     ]
     return table(("figure", "rankplan", "target", "result", "peer"), lines)
 
@@ -119,33 +127,45 @@ def _plot(runs):
     return scatter(dict(sorted(series.items(), key=lambda each: -len(each[1]))), "TPOT, ms")
 
 
-def report_of(found, left_out):
+def _blocks(found, left_out, targets):
+    """The tables of one kind of model, and its ranges."""
     ranges = {key: range_of(ratios(found.runs, name, left_out)) for key, name in COLUMNS.items()}
     blocks = {
-        "serving-targets": against_targets(headline(found, left_out)),
-        "serving-sources": table(
+        "targets": against_targets(headline(found, left_out), targets),
+        "sources": table(
             ("source", "runs", *NAMES.values(), *VERDICTS),
             _by_source(found.runs, found.run_scores, COLUMNS.values(), VERDICTS),
         ),
-        "serving-cache": table(
+        "cache": table(
             ("source", "logs", "cache tokens", "weights", *VERDICTS[1:]),
             _by_source(found.logs, found.log_scores, SIZES, VERDICTS[1:])[:-1],
         ),
-        "serving-left-out": _by_model(found.runs, left_out),
-        "serving-ranges": ranges_table(ranges, NAMES),
+        "left-out": _by_model(found.runs, left_out),
+        "ranges": ranges_table(ranges, NAMES),
     }
+    return blocks, ranges
+
+
+def report_of(dense, sparse, left_out):
+    blocks, ranges = _blocks(dense, left_out, TARGETS)
+    expert_blocks, expert_ranges = _blocks(sparse, left_out, EXPERT_TARGETS)
+    named = {f"serving-{name}": text for name, text in blocks.items()}
+    named |= {f"serving-expert-{name}": text for name, text in expert_blocks.items()}
+    ranges |= {f"expert_{key}": ends for key, ends in expert_ranges.items()}
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(each)}" for key, each in left_out.items())
-    return Report(blocks, ranges, {PLOT: _plot(found.runs), LEFT_OUT: f"{{\n{lines}\n}}\n"})
+    return Report(named, ranges, {PLOT: _plot(dense.runs), LEFT_OUT: f"{{\n{lines}\n}}\n"})
 
 
 def report(shared):
-    found, predicted = scored(shared), left_out_predictions(shared)
+    dense, sparse = scored(shared), scored(shared, experts=True)
+    predicted = left_out_predictions(Runs(shared), fit_all_reduce(shared))
+    predicted |= left_out_predictions(serving_experts.runs_of(shared), {})
     left_out = {
         row["id"]: {
             column: float(f"{predicted[row['id']][column]:.5g}")
             for column in COLUMNS.values()
             if column in row
         }
-        for row in found.runs
+        for row in dense.runs + sparse.runs
     }
-    return report_of(found, left_out)
+    return report_of(dense, sparse, left_out)

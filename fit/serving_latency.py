@@ -11,8 +11,10 @@ from rankplan.cost.collectives import Protocol, pattern_s
 from rankplan.cost.fabric import island_link
 from rankplan.cost.serving.load import at_concurrency, most_concurrency
 from rankplan.cost.serving.memory import replica_memory
-from rankplan.cost.serving.replica import Links, Replica, kinds_of
+from rankplan.cost.serving.replica import Links, Replica, constants_of, kinds_of
+from rankplan.cost.serving.weights import stored_as
 from rankplan.readers.job import read_job
+from rankplan.search.serving.grids import with_ep
 from rankplan.spec.layout import Layout
 from rankplan.units import MS, US
 
@@ -39,6 +41,8 @@ def fit_all_reduce(shared):
 def replica_of(job):
     """Every published run is one replica on one node."""
     hardware, layout = job.hardware, Layout(tp=job.pins.tp, cp=1, pp=job.pins.pp, dp=1)
+    if job.pins.ep:
+        layout = with_ep(layout, job.pins.ep)
     on_nvlink = layout.tp <= hardware.island_gpus
     link = island_link(hardware, layout.tp) if on_nvlink else hardware.pcie
     return Replica(
@@ -49,19 +53,21 @@ def replica_of(job):
         links=Links(tp=link, tp_on_nvlink=on_nvlink, cp=link, pp=link),
         cache_tokens=replica_memory(job.model, job.workload, layout, hardware.gpu).cache_tokens,
         constants={},
+        experts_only=stored_as(job.model, job.workload.precision).experts_only,
     )
 
 
 class Runs:
     """The load tests, stacked so that one pass of the formulas predicts many."""
 
-    def __init__(self, shared):
-        score = fitting.scorer(shared)
+    def __init__(self, shared, table=TABLE, measurements="serving.csv"):
+        self.table, score = table, fitting.scorer(shared)
         alike = defaultdict(list)
-        for row in score.read_rows(shared / "measurements/serving.csv"):
+        for row in score.read_rows(shared / "measurements" / measurements):
             # The formulas branch on these, so they cannot be arrays.
             keys = ("model", "gpu", "engine", "engine_version", "precision", "kv_precision")
-            alike[*(row.get(key) for key in keys), "concurrency" in row].append(row)
+            grid = (row["tp"], row["ep"]) if table != TABLE else None
+            alike[*(row.get(key) for key in keys), "concurrency" in row, grid].append(row)
         self.rows = [row for rows in alike.values() for row in rows]
         self.batches = [
             fitting.stacked([replica_of(read_job(score.job_for(row))) for row in rows])
@@ -78,7 +84,8 @@ class Runs:
         found = []
         for replica, size in zip(self.batches, self.sizes, strict=True):
             kinds = kinds_of(replica.gpu, replica.serving)
-            replica = replace(replica, constants=constants.values(TABLE, kinds, fitted))
+            trial = constants.values(self.table, kinds, fitted)
+            replica = replace(replica, constants=constants_of(replica.gpu, replica.serving) | trial)
             given = replica.serving.concurrency
             load = at_concurrency(replica, most_concurrency(replica) if given is None else given)
             figures = load.tpot_s / MS, load.output_tokens_per_s, load.ttft_s / MS
@@ -99,13 +106,14 @@ class Runs:
             for r, at in zip(self.batches, firsts, strict=True)
             if used[at]
         ]
-        names = [name for name in constants.described(TABLE) if name not in fixed]
-        return fitting.fit(TABLE, fitting.unknowns(TABLE, kinds, names), log_errors, weights, fixed)
+        names = [name for name in constants.described(self.table) if name not in fixed]
+        free = fitting.unknowns(self.table, kinds, names)
+        return fitting.fit(self.table, free, log_errors, weights, fixed)
 
 
-def left_out_predictions(shared):
+def left_out_predictions(runs, fixed):
     """Each run's figures by constants that were fitted without its model."""
-    runs, fixed, found = Runs(shared), fit_all_reduce(shared), {}
+    found = {}
     for model in np.unique(runs.models):
         figures = runs.predict(runs.fit(fixed, runs.models != model))[:, 0].T.tolist()
         for row, predicted in zip(runs.rows, figures, strict=True):

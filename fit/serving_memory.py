@@ -4,7 +4,6 @@ import fitting
 import numpy as np
 from scipy.optimize import least_squares
 
-import rankplan
 from rankplan.cost import constants
 from rankplan.cost.serving.memory import replica_memory
 from rankplan.readers.job import read_job
@@ -21,13 +20,12 @@ NOISE_GIB = 0.05  # a larger error counts linearly
 
 
 def logs(shared=fitting.SHARED):
-    """(row, job) for each log of a model that rankplan can read."""
+    """(row, job) for each log of a dense model. The others are kept to test the fit."""
     score = fitting.scorer(shared)
     for row in score.read_rows(shared / "measurements/kv-cache.csv"):
-        try:
-            yield row, read_job(score.job_for(row))
-        except rankplan.InputError as error:
-            print(f"{row['id']} is left out: {error}")
+        job = read_job(score.job_for(row))
+        if not job.model.shape.experts:
+            yield row, job
 
 
 def memory_of(row, job, fit):

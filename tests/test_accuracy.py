@@ -28,6 +28,13 @@ SERVING_AT_MOST = {
     "weight_gib_per_gpu median": 0.5,
     "refused": 0,
 }
+SERVING_EXPERTS_AT_MOST = SERVING_AT_MOST | {
+    "tpot_ms median": 7,
+    "tpot_ms left out": 12,
+    "ttft_ms median": 25,
+    "regret": 3,
+    "kv_cache_tokens median": 2,
+}
 SERVING_CALLED_FIT = 99
 
 
@@ -60,6 +67,16 @@ def test_training_keeps_its_scores_and_the_page_is_current(shared, script):
     assert stale(wanted) == [], "run python fit/accuracy.py training"
 
 
+def test_training_with_experts_keeps_its_scores_and_the_page_is_current(shared, script):
+    accuracy, experts = script("accuracy"), script("accuracy_training_experts")
+    rows, scores = experts.scored(shared)
+    assert scores["all"]["step_time_s median"] <= 12
+    assert (scores["all"]["refused"], scores["all"]["ran, called fit"]) == (0, 100)
+    report = experts.report_of(rows, scores, json.loads((ROOT / experts.LEFT_OUT).read_text()))
+    wanted = accuracy.files({"training_experts": report})
+    assert stale(wanted) == [], "run python fit/accuracy.py training_experts"
+
+
 def test_serving_keeps_its_scores_and_the_page_is_current(shared, script):
     accuracy, serving = script("accuracy"), script("accuracy_serving")
     scored = serving.scored(shared)
@@ -73,7 +90,12 @@ def test_serving_keeps_its_scores_and_the_page_is_current(shared, script):
     assert {key: found[key] for key, most in SERVING_AT_MOST.items() if found[key] > most} == {}
     assert found["ran, called fit"] >= SERVING_CALLED_FIT
 
-    wanted = accuracy.files({"serving": serving.report_of(scored, left_out)})
+    sparse = serving.scored(shared, experts=True)
+    found = serving.headline(sparse, left_out)
+    assert {key: found[key] for key, most in SERVING_EXPERTS_AT_MOST.items() if found[key] > most} == {}
+    assert found["ran, called fit"] >= SERVING_CALLED_FIT
+
+    wanted = accuracy.files({"serving": serving.report_of(scored, sparse, left_out)})
     assert stale(wanted) == [], "run python fit/accuracy.py serving"
 
 

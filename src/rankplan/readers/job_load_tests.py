@@ -55,7 +55,9 @@ def _laid_out(
                     remedy="Remove the layout, or cite the right file.",
                 )
         # Behind a router, the file describes only the server that answered.
-        return replace(test, replicas=_replicas(test, given and given.dp, place) or test.replicas)
+        return replace(
+            test, replicas=_replicas(test, given.dp if given else None, place) or test.replicas
+        )
     pins = job.pins
     if given is None and pins.tp is None:
         raise InputError(

@@ -30,6 +30,11 @@ def most_touched(experts: Experts, ep: int, tokens: Num, skew: Num) -> Num:
     return np.clip(held * share + spread, 1, max(held, 1))
 
 
+def dispatches(experts: Experts, layout: Layout) -> bool:
+    """Whether a token skips some ranks. Otherwise every rank gathers every token."""
+    return layout.attention_dp > 1 and layout.degree("ep") > experts.per_token
+
+
 def exchange_s(
     experts: Experts,
     layout: Layout,

@@ -4,7 +4,7 @@ import numpy as np
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Num, Protocol, pattern_s, rate_on
-from rankplan.cost.serving.experts import exchange_s, most_touched
+from rankplan.cost.serving.experts import dispatches, exchange_s, most_touched
 from rankplan.cost.serving.floor import ACTIVATION_BYTES
 from rankplan.cost.serving.memory import held_tokens
 from rankplan.cost.serving.replica import Replica
@@ -118,16 +118,18 @@ def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num)
     imbalance = min(replica.serving.expert_imbalance, ep)
     copies = tokens * experts.per_token / ep * imbalance
     touched = most_touched(experts, ep, tokens, tuned["routing_skew"])
-    width = shape.mlp_matrices * expert_width(experts, layout, precision)
-    read_s, multiply_s = _read_and_multiply_s(
-        replica, copies / touched, touched * width * shape.hidden_size, quantized=True
-    )
+    width = expert_width(experts, layout, precision)
+    weights = touched * shape.mlp_matrices * width * shape.hidden_size
+    read_s, multiply_s = _read_and_multiply_s(replica, copies / touched, weights, quantized=True)
     if BYTES_PER_VALUE[precision] < 1:
         read_s = read_s * tuned["widened_read_cost"]
-    grouped_s = _roofline_s(
-        replica, read_s / tuned["expert_read_efficiency"], multiply_s / tuned["grouped_efficiency"]
-    )
-    moved = copies * (tuned["permute_passes"] * shape.hidden_size + width)
+    multiply_s = multiply_s * (1 + tuned["grouped_ramp"] / width)
+    grouped_s = _roofline_s(replica, read_s / tuned["expert_read_efficiency"], multiply_s)
+    # A token has a slot for each of its experts, though they be elsewhere. Only dispatch spares a
+    # rank the tokens that have none there.
+    arrived = 1 - (1 - 1 / ep) ** experts.per_token if dispatches(experts, layout) else 1
+    slots = tokens * arrived * experts.per_token
+    moved = slots * (tuned["permute_passes"] * shape.hidden_size + shape.mlp_matrices * width)
     stream_bytes = own_tokens * shape.hidden_size * ACTIVATION_BYTES
     return (
         grouped_s
@@ -176,13 +178,12 @@ def step_s(replica: Replica, batch: Batch) -> Num:
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
     own = _busiest(batch, replica.attention_dp)
     tokens = _tokens(replica, own)
-    layer_s, eager_us = _layer_s(replica, own, tokens), tuned["eager_layer_us"]
+    layer_s = _layer_s(replica, own, tokens)
     if shape.experts:
-        share = shape.expert_layers / shape.layers
         routed_s = _experts_s(replica, shape.experts, _tokens(replica, batch), tokens)
-        layer_s, eager_us = layer_s + share * routed_s, eager_us + share * tuned["expert_eager_us"]
+        layer_s = layer_s + routed_s * shape.expert_layers / shape.layers
     # A step with a prompt in it runs outside the CUDA graphs, so the host may be the slower.
-    eager_s = (batch.prompts > 0) * eager_us * US
+    eager_s = (batch.prompts > 0) * tuned["eager_layer_us"] * US
     layer_s = (layer_s**4 + eager_s**4) ** (1 / 4)
     sampled = own.decoding + own.prompts
     head_s = _matmul_s(replica, sampled, shape.embedding_parameters / layout.tp, quantized=False)

@@ -89,10 +89,10 @@ def _under_load(figures: ServingCandidate, serving: Serving, curve: Curve) -> Se
     capacity_per_s = curve.capacity_per_s * figures.replicas
     return replace(
         figures,
-        **latency.estimates(point, serving),
+        **latency.estimates(point, serving, curve.errors),
         requests_per_s=point.requests_per_s,
         capacity_requests_per_s=capacity_per_s,
-        capacity_range_per_s=latency.capacity_range_per_s(capacity_per_s),
+        capacity_range_per_s=latency.capacity_range_per_s(capacity_per_s, curve.errors),
         latency_basis="estimate",
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from rankplan.cost.serving.experts import dispatches
 from rankplan.plural import counted
 from rankplan.search.serving.candidates import Judged
 from rankplan.search.serving.latency import unknown_inputs
@@ -219,10 +220,11 @@ def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
             "Estimates across nodes, and for pipelines and CP, are less tested: no published run "
             "spans nodes, so the true figures may lie outside the ranges."
         )
-    if chosen.layout.attention_dp > 1:
+    if (experts := curve.replica.shape.experts) and chosen.layout.attention_dp > 1:
+        kernels = " They assume all-to-all kernels such as DeepEP, which you must turn on."
         yield (
-            "No run that the estimates were fitted to uses attention DP. Load-test this layout "
-            "against one whose attention is split by TP."
+            "The estimates were fitted to no run with attention DP, so load-test this layout."
+            + kernels * dispatches(experts, chosen.layout)
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankplan.search.serving.candidates import Judged
-from rankplan.search.serving.latency import Curve, Point, estimates
+from rankplan.search.serving.latency import Curve, Errors, Point, estimates
 from rankplan.search.serving.ranking import LOAD_CODES
 from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout
@@ -21,13 +21,18 @@ def _entries(curve: Curve) -> list[int]:
 
 def _points(
     judged: list[Judged], measure: ServingCandidate | None
-) -> Iterator[tuple[Point, Layout, bool]]:
+) -> Iterator[tuple[Point, Layout, bool, Errors]]:
     for each in judged:
         codes = {reason.code for reason in each.candidate.reasons}
         if each.curve and (codes <= LOAD_CODES or each.candidate is measure):
             layout = each.shaped.layout
             for at in _entries(each.curve):
-                yield each.curve.point(at, layout.replicas), layout, at < each.curve.within
+                yield (
+                    each.curve.point(at, layout.replicas),
+                    layout,
+                    at < each.curve.within,
+                    each.curve.errors,
+                )
 
 
 def frontier(
@@ -36,9 +41,9 @@ def frontier(
     """Fastest first. No point that misses an objective hides one that meets them all."""
     found, best, best_within = [], 0.0, 0.0
     points = sorted(_points(judged, measure), key=lambda p: (p[0].tpot_ms, -p[0].requests_per_s))
-    for point, layout, within in points:
+    for point, layout, within, errors in points:
         if point.requests_per_s > (best_within if within else best):
-            figures = estimates(point, serving)
+            figures = estimates(point, serving, errors)
             found.append(FrontierPoint(layout=layout, within_objectives=within, **figures))
             best = max(best, point.requests_per_s)
             best_within = point.requests_per_s if within else best_within

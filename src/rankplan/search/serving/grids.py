@@ -34,14 +34,12 @@ def grid_faults(experts: Experts, engine: EngineName, layout: Layout) -> Iterato
             f"vLLM cannot run {group}: its EP is 1 or all {layout.expert_ranks} ranks. SGLang "
             "and TensorRT-LLM can mix the two."
         )
-    if engine == "trtllm" and layout.cp > 1:
-        yield f"rankplan does not launch {name} with both CP and experts."
     if layout.attention_dp > 1 and engine == "trtllm" and layout.tp > 1:
         yield f"{name}'s attention DP takes every rank, so it needs TP 1."
     if layout.attention_dp > 1 and engine != "vllm" and layout.pp > 1:
         yield (
             f"With attention DP and PP, {name} numbers its ranks stage by stage, which rankplan "
-            "does not launch. Use one of the two, or vLLM."
+            "cannot place. Use one of the two, or vLLM."
         )
 
 

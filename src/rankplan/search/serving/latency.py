@@ -55,6 +55,10 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
     def capacity_per_s(self) -> float:
         return float(self.requests_per_s[self.within - 1]) if self.within else 0.0
 
+    @property
+    def errors(self) -> Errors:
+        return _errors(self.replica.shape.experts is not None)
+
     def point(self, at: int, replicas: int) -> Point:
         return Point(
             concurrency=float(self.concurrency[at]) * replicas,
@@ -65,9 +69,10 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
 
 
 @functools.cache
-def _errors() -> Errors:
+def _errors(experts: bool) -> Errors:
     text = resources.files("rankplan").joinpath("data/errors.toml").read_bytes()
-    return msgspec.convert(msgspec.toml.decode(text)["serving"], Errors)
+    ranges, prefix = msgspec.toml.decode(text)["serving"], "expert_" * experts
+    return msgspec.convert({key: ranges[prefix + key] for key in Errors.__struct_fields__}, Errors)
 
 
 def unknown_inputs(job: Job) -> list[str]:
@@ -167,9 +172,9 @@ def _spread(value: float, ratios: Range) -> Range:
     return value * min(ratios[0], 1), value * max(ratios[1], 1)
 
 
-def estimates(point: Point, serving: Serving) -> dict[str, Any]:
+def estimates(point: Point, serving: Serving, errors: Errors) -> dict[str, Any]:
     """The figures that candidates and the frontier share, each with its range."""
-    errors, tokens_per_s = _errors(), point.requests_per_s * serving.output_tokens.mean
+    tokens_per_s = point.requests_per_s * serving.output_tokens.mean
     return {
         "concurrency": point.concurrency,
         "ttft_ms": point.ttft_ms,
@@ -181,5 +186,5 @@ def estimates(point: Point, serving: Serving) -> dict[str, Any]:
     }
 
 
-def capacity_range_per_s(capacity_per_s: float) -> Range:
-    return _spread(capacity_per_s, _errors().throughput)
+def capacity_range_per_s(capacity_per_s: float, errors: Errors) -> Range:
+    return _spread(capacity_per_s, errors.throughput)

@@ -1,0 +1,144 @@
+"""Serving models with experts: grids, replicas that step together, and load tests of them."""
+
+import json
+import random
+
+import pytest
+from jobs import codes, planned, with_change
+
+import rankplan
+
+JOB = {"model": "deepseek-v3", "cluster": "2x dgx-h100", "serve": {}}
+MIXTRAL = {"model": "mixtral-8x7b", "cluster": "1x dgx-h100", "serve": {}}
+WIDE = {"tp": 1, "cp": 1, "pp": 1, "dp": 16, "ep": 16}
+
+
+def top(job=JOB, **changes):
+    return planned(job, **changes)["candidates"][0]
+
+
+def test_ranks_that_share_experts_are_one_replica_and_one_failure_domain():
+    plan = planned(JOB, layout=WIDE)
+    best = plan["candidates"][0]
+    assert (best["passes"], best["replicas"], best["expert_tp"]) == (True, 1, 1)
+    assert best["domain"] == "inter_node"
+    assert len(plan["placement"]["failure_domains"]) == 1
+    assert plan["questions"][2]["answer"] == "1 replica."
+    assert any("leaves its NVLink domain" in each for each in plan["warnings"])
+    two = top(layout=WIDE, serve={"objective": {"min_replicas": 2}})
+    assert codes(two) == {"too_few_replicas"}
+
+
+def test_a_latent_cache_is_copied_by_tp_and_shared_out_by_attention_dp():
+    token_gib = 61 * (512 + 64) * 2 / 2**30  # arXiv:2412.19437, section 4.2
+    for tp in (2, 8):
+        found = top(layout=WIDE | {"tp": tp, "dp": 16 // tp})
+        each = found["memory_breakdown_gib"]["cache"] / token_gib
+        assert found["kv_cache_tokens"] == pytest.approx(each * 16 / tp)
+
+
+def test_only_the_experts_of_gpt_oss_are_narrow():
+    found = top(MIXTRAL, model="gpt-oss-120b", layout={"tp": 1, "pp": 1, "ep": 1})
+    # The checkpoint is 60.8 GiB (arXiv:2508.10925, table 1), and the kernels pad it.
+    assert 60.8 < found["weight_gib_per_gpu"] < 63
+
+
+def test_experts_leave_nvlink_only_where_nothing_else_passes_or_on_a_pin():
+    assert top()["passes"]
+    found = planned(MIXTRAL, model="qwen3-30b-a3b", cluster="2x dgx-h100", layout={"pp": 1})
+    assert found["candidates"][0]["domain"] != "inter_node"
+    wide = next(each for each in found["candidates"] if (each["tp"], each["ep"]) == (1, 16))
+    assert codes(wide) == {"ep_crosses_nodes"}
+    assert top(model="qwen3-30b-a3b", layout=WIDE)["passes"]
+
+
+def test_the_same_expert_group_is_slower_off_nvlink():
+    def on(nodes):
+        cluster = {"nodes": nodes, "gpus_per_node": 8 // nodes, "gpu": "h100-sxm"}
+        return top(MIXTRAL, cluster=cluster, serve={"concurrency": 64}, layout={"tp": 1, "ep": 8})
+
+    inside, across = on(1), on(2)
+    assert across["tpot_ms"] > inside["tpot_ms"]
+    assert across["decode_collective_floor_ms"] > inside["decode_collective_floor_ms"] > 0
+
+
+def test_imbalance_slows_ep_and_not_sliced_experts():
+    def ttft_ms(ep, imbalance):
+        serve = {"expert_imbalance": imbalance, "concurrency": 8}
+        return top(MIXTRAL, serve=serve, layout={"tp": 4, "pp": 1, "ep": ep})["ttft_ms"]
+
+    assert ttft_ms(4, 2) > ttft_ms(4, 1)
+    assert ttft_ms(1, 2) == ttft_ms(1, 1)
+
+
+def test_sizing_adds_whole_expert_groups():
+    layout = {"tp": 1, "pp": 1, "ep": 2}
+    each = top(MIXTRAL, layout=layout | {"dp": 2})["capacity_requests_per_s"]
+    sized = top(MIXTRAL, serve={"requests_per_s": 2.5 * each}, layout=layout)
+    assert (sized["replicas"], sized["dp"], sized["unused_gpus"]) == (3, 6, 2)
+
+
+@pytest.mark.parametrize(
+    ("engine", "layout", "words"),
+    [
+        ("vllm", {"tp": 1, "pp": 1, "ep": 3}, "EP 3 does not divide the 256 experts"),
+        ("vllm", {"tp": 8, "pp": 1, "ep": 2}, "its EP is 1 or all 8 ranks"),
+        ("vllm", WIDE | {"dp": 12, "ep": 8}, "does not divide DP 12"),
+        ("vllm", {"tp": 1, "pp": 1, "ep": 64}, "takes 64 GPUs, and the job has 16"),
+        ("vllm", {"tp": 8, "pp": 1, "ep": 2, "expert_tp": 1}, "no multiple of 8"),
+        ("sglang", {"tp": 1, "pp": 2, "ep": 8}, "stage by stage"),
+        ("trtllm", {"tp": 2, "pp": 1, "ep": 16}, "needs TP 1"),
+    ],
+)
+def test_a_grid_that_the_engine_lacks_is_named_as_what_binds(engine, layout, words):
+    plan = planned(JOB, serve={"engine": engine}, layout=layout)
+    assert plan["binding_constraints"] == ["will_not_start"]
+    assert words in plan["rationale"]
+
+
+def test_a_slice_of_an_expert_must_be_whole_fp8_blocks():
+    found = top(cluster="4x dgx-h100", layout={"tp": 8, "pp": 1, "ep": 1, "expert_tp": 32})
+    assert "experts' size, 64, is not a multiple" in found["reasons"][0]["message"]
+
+
+def test_a_remedy_for_too_few_gpus_passes():
+    job = JOB | {"cluster": {"nodes": 1, "gpus_per_node": 8, "gpu": "h100-sxm"}}
+    job |= {"layout": {"pp": 1, "tp": 8}}
+    remedy = next(r for r in planned(job)["remedies"] if "cluster.nodes" in r["change"])
+    assert planned(with_change(job, remedy["change"]))["selected"]["ep"] == 16
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_pins_give_candidates_that_keep_them(seed):
+    draw = random.Random(seed)
+    pins = {key: draw.choice([1, 2, 4]) for key in ("tp", "ep") if draw.random() < 0.7}
+    engine = draw.choice(["vllm", "sglang", "trtllm"])
+    plan = planned(MIXTRAL, serve={"engine": engine}, layout=pins | {"pp": draw.choice([1, 2])})
+    for each in plan["candidates"]:
+        assert each | pins == each
+        if each["passes"]:
+            assert each["replicas"] * each["ep"] * each["expert_tp"] == each["tp"] * each["dp"]
+
+
+def result(tmp_path, **more):
+    figures = {"completed": 10, "total_input_tokens": 20480, "total_output_tokens": 2560}
+    figures |= {"request_throughput": 1.0, "output_throughput": 256.0, "mean_tpot_ms": 20.0}
+    (path := tmp_path / "result.json").write_text(json.dumps(figures | more))
+    return str(path)
+
+
+def measured(entry):
+    plan = planned(MIXTRAL, serve={"load_tests": [entry]}, layout={"pp": 1})
+    tested = (each for each in plan["candidates"] if each["measured"])
+    return [(each["tp"], each["ep"], each["measured"]["replicas"]) for each in tested]
+
+
+def test_a_load_test_counts_for_its_own_grid_alone(tmp_path):
+    server = {"tp_size": 8, "dp_size": 4, "ep_size": 8, "enable_dp_attention": True}
+    assert measured(result(tmp_path, server_info=server)) == [(2, 8, 1)]
+    assert measured(result(tmp_path, server_info={"tp_size": 8})) == [(8, 1, 1)]
+    assert measured(result(tmp_path, server_info=server | {"ep_size": 1})) == []
+    entry = {"file": result(tmp_path), "layout": {"tp": 1, "dp": 8, "ep": 4}}
+    assert measured(entry) == [(1, 4, 2)]
+    with pytest.raises(rankplan.InputError, match="does not divide DP 6"):
+        measured(entry | {"layout": {"tp": 1, "dp": 6, "ep": 4}})
