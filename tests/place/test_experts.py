@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from expert_oracle import case_of, least_splits, place, racks, splits
-from jobs import plan_and_ranks
+from jobs import plan_and_ranks, write_fabric
 from place_oracle import PP_OUTERMOST, milp_optimum, random_case, topology_sort
 
 from rankplan.place import refine
@@ -89,9 +89,10 @@ def test_a_group_wider_than_any_rack_is_judged_by_its_leaf(tmp_path):
     assert (found.axis, found.boundary, set(found.group)) == ("ep", "leaf", {"pp", "expert_dp"})
 
 
-def test_partly_free_nodes_give_only_whole_expert_groups():
+def test_partly_free_nodes_give_only_whole_expert_groups(tmp_path):
     free = {f"n{at}": list(range(count)) for at, count in enumerate((7, 6, 5, 6))}
-    cluster = {"nodes": "n[0-3]", "gpus_per_node": 8, "gpu": "h200-sxm", "free_gpus": free}
+    fabric = write_fabric(tmp_path, {"leaf": list(free)})
+    cluster = {"fabric": fabric, "gpus_per_node": 8, "gpu": "h200-sxm", "free_gpus": free}
     layout = {"tp": 1, "cp": 1, "pp": 1, "dp": 16, "ep": 4}
     plan, ranks = plan_and_ranks(
         {"model": "qwen3-30b-a3b", "cluster": cluster, "train": {}, "layout": layout}
