@@ -1,6 +1,6 @@
 """Write the figures and plots of docs/accuracy.md, and data/errors.toml: python fit/accuracy.py
 
-Name `training` or `serving` to write that section alone. A section is a module whose
+Name a section to write it alone. A section is a module whose
 `report(shared)` gives a `Report`. Its blocks replace the text between `<!-- name -->` and
 `<!-- /name -->` in the page.
 """
@@ -12,12 +12,17 @@ from pathlib import Path
 
 import accuracy_serving
 import accuracy_training
+import accuracy_training_experts
 import fitting
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/accuracy.md"
 ERRORS = ROOT / "src/rankplan/data/errors.toml"
-SECTIONS = {"training": accuracy_training, "serving": accuracy_serving}
+SECTIONS = {
+    "training": accuracy_training,
+    "training_experts": accuracy_training_experts,
+    "serving": accuracy_serving,
+}
 ERRORS_HEADER = """\
 # Written by fit/accuracy.py; docs/accuracy.md has the method. Each pair bounds the measured figure
 # over the predicted one, for four in five published runs; `difference` for half of the pairs.

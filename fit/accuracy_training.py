@@ -5,7 +5,7 @@ import json
 import fitting
 import numpy as np
 from accuracy_parts import Report, cell, errors_of, percent, range_of, ranges_table, scatter, table
-from training_time import left_out_step_times
+from training_time import DENSE_RUNS, left_out_step_times
 
 PLOT = "docs/accuracy-training.svg"
 LEFT_OUT = "fit/training_left_out.json"  # kept, as the fits are too slow for a test to repeat
@@ -18,6 +18,13 @@ PEERS = (
 TIME = ("step_time_s median", "step_time_s p90")
 MEMORY = ("memory_gib median", "memory_gib p90")
 VERDICTS = ("regret", "ran, called fit", "failed, called unfit")
+RANGE_NAMES = {
+    "step_time": "step time",
+    "same_sweep": "step time, calibrated on the same GPUs and batch",
+    "other_scale": "step time, calibrated on another GPU count or batch",
+    "memory": "peak memory",
+    "difference": "one layout's time over another's, for half of the pairs",
+}
 # What a user's run shares with the job that it calibrates.
 SAME_JOB = (
     *("dataset", "software", "framework", "gpu", "network_gbps_per_node", "precision"),
@@ -25,11 +32,19 @@ SAME_JOB = (
 )
 
 
-def scored(shared):
+def scored_runs(shared, name):
     """The rows, each with its `predicted`, and the scorer's figures by data set."""
     score = fitting.scorer(shared)
-    rows = score.read_rows(shared / "measurements/training.csv")
+    rows = score.read_rows(shared / "measurements" / name)
     return rows, score.score(rows)
+
+
+def scored(shared):
+    return scored_runs(shared, DENSE_RUNS)
+
+
+def left_out(shared, name):
+    return {key: float(f"{s:.5g}") for key, s in left_out_step_times(shared, name).items()}
 
 
 def good_for(rows, word, column="step_time_s"):
@@ -95,17 +110,6 @@ def _one_run(trials):
     return table(("the one run was", "runs predicted", "error without it", "with it"), lines)
 
 
-def _ranges(ranges):
-    names = {
-        "step_time": "step time",
-        "same_sweep": "step time, calibrated on the same GPUs and batch",
-        "other_scale": "step time, calibrated on another GPU count or batch",
-        "memory": "peak memory",
-        "difference": "one layout's time over another's, for half of the pairs",
-    }
-    return ranges_table(ranges, names)
-
-
 def _plot(timed):
     series = {}
     for row in timed:
@@ -137,7 +141,7 @@ def report_of(rows, scores, left_out_s):
     blocks = {
         "training-peers": _against_peers(timed, scores["all"], ratio),
         "training-sources": _by_source(rows, scores, ratio),
-        "training-ranges": _ranges(ranges),
+        "training-ranges": ranges_table(ranges, RANGE_NAMES),
         "training-one-run": _one_run(trials),
     }
     files = {PLOT: _plot(timed), LEFT_OUT: json.dumps(left_out_s, indent=0) + "\n"}
@@ -145,5 +149,4 @@ def report_of(rows, scores, left_out_s):
 
 
 def report(shared):
-    left_out_s = {key: float(f"{s:.5g}") for key, s in left_out_step_times(shared).items()}
-    return report_of(*scored(shared), left_out_s)
+    return report_of(*scored(shared), left_out(shared, DENSE_RUNS))

@@ -11,6 +11,7 @@ from rankplan.api import plan_outcome
 from rankplan.report import plan_files, summary
 
 MODELS = ["llama-3.1-8b", "llama-3.1-70b", "qwen2.5-7b", "gpt2", {"parameters": 13e9}, SMALL_MODEL]
+WITH_EXPERTS = ["mixtral-8x7b", "deepseek-v2-lite", "gpt-oss-20b", "qwen3-30b-a3b"]
 GPUS = ["h100-sxm", "a100-40gb", "l40s", "h100-nvl", "mi300x", "gb200", {"memory_gib": 24}]
 
 
@@ -74,3 +75,14 @@ def assert_sound(job):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_job(seed, tmp_path):
     assert_sound(random_job(random.Random(seed), tmp_path))
+
+
+def random_job_with_experts(rng, folder):
+    job = random_job(rng, folder) | {"model": rng.choice(WITH_EXPERTS)}
+    job["layout"] |= some(rng, 0.4, ep=[1, 2, 3, 8, 64], expert_tp=[1, 2, 3])
+    return job
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_random_job_with_experts(seed, tmp_path):
+    assert_sound(random_job_with_experts(random.Random(seed), tmp_path))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jobs import SMALL_MODEL, codes, planned, with_change
 from launch.described import run_of, words_of
 from launch.jobs import training, value
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 
 from rankplan.cost.training.case import case_of
 from rankplan.readers.job import read_job
@@ -113,7 +113,7 @@ def test_the_search_offers_every_legal_layout_once(framework, model, gpus, batch
     job = job_of(framework, model, gpus, batch)
     expected = Counter(enumerated(job))
     assert expected
-    assert Counter(map(astuple, offered(job))) == expected
+    assert Counter(tuple(each.stated.values()) for each in offered(job)) == expected
 
 
 def test_what_cannot_start_is_counted():

@@ -66,7 +66,7 @@ def _layout(
     }
     if job.model.shape and job.model.shape.experts:
         degrees = replace(degrees, ep=given.ep or 1)
-        usual["expert_tp"] = degrees.tp if framework.free_expert_tp or degrees.ep == 1 else 1
+        usual["expert_tp"] = framework.usual_expert_tp(degrees.tp)
     settings, taken = {}, []
     for key, value in usual.items():
         pin = None if key == "dp" else getattr(job.pins, key)

@@ -40,6 +40,10 @@ class Framework(Value, frozen=True, kw_only=True):
     free_expert_tp: bool = False
     vocab_multiple: int = 1  # each TP rank's share of the vocabulary is padded to this
 
+    def usual_expert_tp(self, tp: int) -> int:
+        """What it does when it is not told."""
+        return 1 if self.has_ep and not self.free_expert_tp else tp
+
 
 # docs/frameworks.md names the source of each limit.
 FRAMEWORKS: dict[FrameworkName, Framework] = {

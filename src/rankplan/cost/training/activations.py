@@ -65,8 +65,10 @@ def _saved_token_bytes(case: Case) -> tuple[float, float]:
 def _selective_bytes(case: Case, stream: Num, column: Num, linear: Num, scores: Num) -> Num:
     """`column` is the bytes of one unit of a width that TP splits."""
     shape, selective = case.shape, habits_of(case).selective
-    if selective == "attention":
-        return linear
+    if selective == "attention":  # latent attention makes Q, K and V again from its latents
+        return linear - bool(shape.latent) * column * (
+            shape.query_size + shape.keys_and_values_size
+        )
     if selective == "alternate_layers":
         return (stream + linear + scores) / 2
     # The input; the outputs of attention, and of the Q, V, gate and down projections.

@@ -193,7 +193,8 @@ def layer_time(case: Case, layouts: Layouts) -> LayerTime:
     full_s = whole.forward_s - (case.training.framework in STOPS_EARLY) * down.forward_s
     unsaved_s = touched_s + after.forward_s + up.forward_s / 2 + routed.forward_s
     selective_s = {
-        "attention": 0 if case.training.flash_attention else attention.forward_s,
+        "attention": (not case.training.flash_attention) * attention.forward_s
+        + bool(shape.latent) * before.forward_s,
         "alternate_layers": full_s / 2,
     }.get(habits_of(case).selective, unsaved_s)
     again_s = (layouts.recompute == FULL) * full_s + (layouts.recompute == SELECTIVE) * selective_s

@@ -28,8 +28,7 @@ def _size_rules(experts: Experts, layouts: Layouts) -> list[Rule]:
 
 def _grid_rules(case: Case, layouts: Layouts) -> list[Rule]:
     name, group = case.training.framework, layouts.expert_tp * layouts.ep
-    attention = layouts.tp * layouts.cp
-    folds = attention * layouts.dp % group == 0
+    folds = layouts.tp * layouts.cp * layouts.dp % group == 0
     reordered = rank_order(case.training) != case.framework.order
     return [
         Rule(
@@ -38,9 +37,9 @@ def _grid_rules(case: Case, layouts: Layouts) -> list[Rule]:
             "DP {dp} ranks.",
         ),
         Rule(
-            folds & reordered & (layouts.pp > 1) & (group != attention),
+            folds & reordered & (layouts.pp > 1) & (group != layouts.tp),
             f"With a pipeline in this rank order, {name} needs EP {{ep}} × expert TP "
-            "{expert_tp} to equal TP {tp} × CP {cp}.",
+            "{expert_tp} to equal TP {tp}.",
         ),
         Rule(
             folds & (case.shard_ranks(layouts) * layouts.tp % group > 0),

@@ -32,11 +32,12 @@ def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
 def _standing(candidates: list[TrainingCandidate], fastest_s: float) -> str:
     top = candidates[0]
     passing = len({each.layout.label for each in candidates if each.passes})
-    words = f"is the fastest of the {passing} sets of degrees that pass"
+    sets = "listed sets of degrees" if top.expert_tp else "sets of degrees"
+    words = f"is the fastest of the {passing} {sets} that pass"
     if passing == 1:
         words = "is the only set of degrees that passes"
     elif top.step_time_s > fastest_s * (1 + 1e-6):
-        words = f"is the simplest within 1% of the fastest; {passing} sets of degrees pass"
+        words = f"is the simplest within 1% of the fastest; {passing} {sets} pass"
     if close := sum(each.too_close_to_call for each in candidates):
         words += (
             f", and {counted(close, 'other')} {'is' if close == 1 else 'are'} too close to call"

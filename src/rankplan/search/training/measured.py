@@ -10,7 +10,7 @@ from rankplan.cost.training.step import step_time_s, work_of
 from rankplan.search.training.ranking import Entry
 from rankplan.search.training.screen import Screened, screen
 from rankplan.search.training.timing import Timer, ideal_rates, time_degree_sets, timer_of
-from rankplan.search.training.uncertainty import load_errors
+from rankplan.search.training.uncertainty import errors_of
 from rankplan.spec.job import Job, MeasuredRun, Training
 from rankplan.spec.layout import Layout, Pins
 from rankplan.spec.placement import Placement
@@ -119,7 +119,7 @@ def _warnings(runs: tuple[MeasuredRun, ...], ratios: list[float]) -> tuple[str, 
 
 
 def field_of(timer: Timer, fixed: Placement | None = None) -> Field:
-    runs, errors = timer.case.training.measured_runs, load_errors()
+    runs, errors = timer.case.training.measured_runs, errors_of(timer.case)
     if not runs:
         entries = [Entry(timer=timer, timed=each) for each in time_degree_sets(timer, fixed)]
         return Field(timer=timer, entries=entries, spread=errors.step_time)

@@ -18,7 +18,7 @@ from rankplan.search.common import (
 from rankplan.search.training import explain, uncertainty
 from rankplan.search.training.baselines import anchored, baselines, gain_note
 from rankplan.search.training.measured import Field, field_of
-from rankplan.search.training.ranking import Entry, ranked
+from rankplan.search.training.ranking import Entry, ranked, worth_listing
 from rankplan.search.training.remedies import remedies_for
 from rankplan.search.training.screen import reasons_of, screen
 from rankplan.search.training.timing import Timer, faster_without_boundaries, timer_of
@@ -107,6 +107,7 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
     timer = timer_of(job, case, site, screened)
     field = field_of(timer, fixed)
     entries, fastest_s = ranked(field.entries)
+    entries = worth_listing(entries)
     candidates = [_candidate(job, each, entries[0], field) for each in entries]
     top, placed = candidates[0], entries[0].timed.placed
 

@@ -4,9 +4,11 @@ from msgspec.structs import replace
 
 from rankplan.cost.training.step import mfu
 from rankplan.search.training.timing import SIMPLER_WITHIN, Timed, Timer, simplicity
-from rankplan.spec.layout import Layout
+from rankplan.spec.layout import AXES, Layout
 from rankplan.spec.plan import Basis
 from rankplan.spec.value import Value
+
+EXPERT_GRIDS_LISTED = 100
 
 
 class Entry(Value, frozen=True, kw_only=True, eq=False):
@@ -37,7 +39,9 @@ class Entry(Value, frozen=True, kw_only=True, eq=False):
 
     @property
     def fits(self) -> bool:
-        return bool(self.timer.screened.fits[self.timed.row])
+        return bool(
+            self.timer.screened.memory_gib[self.timed.row] <= self.timer.screened.usable_gib
+        )
 
 
 def _simplest(entries: list[Entry], limit_s: float) -> tuple[Entry, Entry]:
@@ -66,3 +70,16 @@ def ranked(entries: list[Entry]) -> tuple[list[Entry], float]:
         return ordered, fastest_s
     source, winner = _simplest(ordered, fastest_s * (1 + SIMPLER_WITHIN))
     return [winner, *(each for each in ordered if each is not source)], fastest_s
+
+
+def worth_listing(entries: list[Entry]) -> list[Entry]:
+    """Far down the ranking, one grid of experts stands for all that share its other degrees."""
+    listed, seen = [], set()
+    for at, each in enumerate(entries):
+        space = each.timer.screened.space
+        degrees = space.degrees[space.degrees_of_row[each.timed.row]]
+        key = tuple(map(degrees.degree, AXES))
+        if not degrees.ep or at < EXPERT_GRIDS_LISTED or key not in seen or each.measured_s:
+            listed.append(each)
+        seen.add(key)
+    return listed

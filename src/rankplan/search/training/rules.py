@@ -49,7 +49,7 @@ def _tensor_rules(case: Case, layouts: Layouts) -> list[Rule]:
 def _context_rules(case: Case, layouts: Layouts) -> list[Rule]:
     framework, length, kv_heads = case.framework, case.training.sequence_length, case.shape.kv_heads
     with_cp, ring = layouts.cp > 1, framework.context_exchange == "ring"
-    name, reordered = case.training.framework, rank_order(case.training) != framework.order
+    name = case.training.framework
     return [
         Rule(
             with_cp & (length % (layouts.cp * (2 if ring else 1)) > 0),
@@ -66,8 +66,8 @@ def _context_rules(case: Case, layouts: Layouts) -> list[Rule]:
             with_cp & framework.cp_stands_alone & (layouts.tp * layouts.pp > 1),
             f"{name} joins CP with neither TP nor PP.",
         ),
-        Rule(  # an expert grid can make up for CP, and has a rule of its own
-            with_cp & (layouts.pp > 1) & (reordered and not case.shape.experts),
+        Rule(
+            with_cp & (layouts.pp > 1) & (rank_order(case.training) != framework.order),
             f"{name} joins CP with a pipeline only in its default rank order.",
         ),
     ]

@@ -54,13 +54,16 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
 
 
 def _offered(case: Case, space: Space) -> tuple[Space, int, list[Rule]]:
-    """The rows that start and a count of the rest, or else all rows and the rules they break."""
+    """The rows that start and a count of the rest, or else those nearest to it and their faults."""
     starts = ~np.any([rule.broken for rule in start_rules(case, space.layouts)], axis=0)
     busy = busy_enough(space.layouts, starts)
     if starts.any():
         return space.take(busy & starts), int(np.sum(busy & ~starts)), []
     space = space.take(busy)
-    return space, 0, start_rules(case, space.layouts)
+    faults = np.sum([rule.broken for rule in start_rules(case, space.layouts)], axis=0)
+    fewest = faults[first_of_each(space.degrees_of_row, faults)][space.degrees_of_row]
+    space, left_out = space.take(faults == fewest), int(np.sum(faults > fewest))
+    return space, left_out, start_rules(case, space.layouts)
 
 
 def screen(job: Job, case: Case, site: Site) -> Screened:

@@ -59,14 +59,11 @@ def _expert_grids(job: Job, case: Case, tp: int) -> list[tuple[int, int]]:
     """Pairs of EP and expert TP."""
     experts, framework, pins = case.shape.experts, case.framework, job.pins
     assert experts is not None
-
-    def slices(ep: int) -> list[int]:
-        if not framework.free_expert_tp:
-            return [tp if ep == 1 else 1]
-        return divisors(tp, max(experts.ffn_size // LEAST_EXPERT_SLICE, 1))
-
+    slices = [framework.usual_expert_tp(tp)]
+    if framework.free_expert_tp:
+        slices = divisors(tp, max(experts.ffn_size // LEAST_EXPERT_SLICE, 1))
     spreads = options(pins.ep, divisors(experts.count) if framework.has_ep else [1])
-    return [(ep, each) for ep in spreads for each in options(pins.expert_tp, slices(ep))]
+    return list(itertools.product(spreads, options(pins.expert_tp, slices)))
 
 
 def _replicas(job: Job, case: Case) -> Iterator[Layout]:

@@ -5,6 +5,7 @@ from importlib import resources
 
 import msgspec
 
+from rankplan.cost.training.case import Case
 from rankplan.search.training.ranking import Entry
 from rankplan.search.training.timing import SIMPLER_WITHIN
 from rankplan.spec.plan import Range
@@ -22,9 +23,18 @@ class Errors(Value, frozen=True, kw_only=True):
 
 
 @functools.cache
-def load_errors() -> Errors:
+def load_errors(*, with_experts: bool = False) -> Errors:
+    """The runs with experts are few, so they only widen the dense runs' ranges."""
     text = resources.files("rankplan").joinpath("data/errors.toml").read_bytes()
-    return msgspec.convert(msgspec.toml.decode(text)["training"], Errors)
+    sections = msgspec.toml.decode(text)
+    ranges = sections["training"]
+    for key, (low, high) in sections["training_experts"].items() if with_experts else ():
+        ranges[key] = min(ranges[key][0], low), max(ranges[key][1], high)
+    return msgspec.convert(ranges, Errors)
+
+
+def errors_of(case: Case) -> Errors:
+    return load_errors(with_experts=bool(case.shape.experts))
 
 
 def step_range_s(entry: Entry, spread: Range) -> Range | None:
@@ -42,5 +52,5 @@ def memory_range_gib(memory_gib: float) -> Range:
 def too_close(entry: Entry, top: Entry) -> bool:
     """An error that both layouts share cancels out, so their ranges would say too little."""
     both_measured = entry.basis == top.basis == "measured"
-    margin = 1 + SIMPLER_WITHIN if both_measured else load_errors().difference[1]
+    margin = 1 + SIMPLER_WITHIN if both_measured else errors_of(top.timer.case).difference[1]
     return entry.step_s <= top.step_s * margin
