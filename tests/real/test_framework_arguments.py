@@ -9,8 +9,13 @@ from types import SimpleNamespace
 import pytest
 from launch.described import run_of, words_of
 from launch.jobs import training, written
+from real.rigs.titan import import_torchtitan
 
 dist = pytest.importorskip("torch.distributed")
+
+LLAMA = "--module torchtitan_recipes.models.llama3 --config llama3_8b"
+DEEPSEEK = "--module torchtitan_recipes.models.deepseek_v3 --config deepseek_v3_671b"
+QWEN = "--module real.rigs.titan --config qwen3_moe"
 
 
 @pytest.mark.parametrize(
@@ -52,23 +57,15 @@ def test_deepspeed_reads_its_config(tmp_path, monkeypatch, layout, precision):
 
 @pytest.fixture
 def titan_config(tmp_path, monkeypatch):
-    """Runs the plan's script on torchtitan's Llama 3 8B recipe, up to the start of training."""
-    from torch.distributed import pipelining
-
-    # torchtitan wants a nightly PyTorch. Its MoE runtime, unused here, imports names ours lacks.
-    def missing(name):
-        if name.startswith(("analyze_", "Pipeline")):
-            return object
-        raise AttributeError(name)
-
-    monkeypatch.setattr(pipelining, "__getattr__", missing, raising=False)
-    pytest.importorskip("torchtitan")
+    """Runs the plan's script on a recipe for torchtitan, up to the start of training."""
+    import_torchtitan(monkeypatch)
     from torchtitan import train
     from torchtitan.config import ConfigLoader
 
-    def load(layout, model="llama-3.1-8b"):
-        command = "-m torchtitan.train --module torchtitan_recipes.models.llama3 --config llama3_8b"
+    def load(layout, model="llama-3.1-8b", recipe=LLAMA):
+        command = f"-m torchtitan.train {recipe}"
         job = training(layout, {"command": command}, framework="torchtitan") | {"model": model}
+        job["cluster"]["gpu"] = {"name": "h100-sxm", "memory_gib": 4000}
         script, *arguments = words_of(run_of(job).program)
         loaded = []
         monkeypatch.setattr(train, "main", lambda: loaded.append(ConfigLoader().load()))
@@ -113,3 +110,23 @@ def test_torchtitan_loads_the_amended_recipe(titan_config, layout, remat):
 def test_torchtitan_stops_on_a_recipe_for_another_model(titan_config):
     with pytest.raises(SystemExit, match="layer count of 32, and the plan 12"):
         titan_config({"dp": 2}, training({})["model"])
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "layout"),
+    [
+        ("deepseek-v3", DEEPSEEK, {"tp": 2, "cp": 2, "pp": 4, "dp": 2, "ep": 8, "zero": 2}),
+        ("qwen3-30b-a3b", QWEN, {"cp": 2, "dp": 16, "ep": 8, "zero": 3, "hybrid_sharding": True}),
+    ],
+)
+def test_torchtitan_loads_a_recipe_with_experts(titan_config, monkeypatch, model, recipe, layout):
+    # As on a GPU, where it refuses the all-to-all dispatcher under CUDA graphs.
+    monkeypatch.setattr("torchtitan.distributed.cuda_graph.cuda_graphs_supported", lambda: True)
+    config = titan_config(layout, model, recipe)
+    assert config.parallelism.expert_parallel_degree == layout["ep"]
+    assert config.training.disable_cuda_graphs
+
+
+def test_torchtitan_stops_on_a_recipe_whose_model_is_sharded_for_ep(titan_config):
+    with pytest.raises(SystemExit, match="expert parallelism True, and the plan False"):
+        titan_config({"dp": 8, "ep": 1}, "qwen3-30b-a3b", QWEN)

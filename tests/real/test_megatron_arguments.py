@@ -104,20 +104,22 @@ def expert_job(model, gpus=16):
 
 
 def expert_layouts(job):
+    """One of each kind, in the kinds' order, so that several models can share them out."""
     layouts = offered(job)
     random.Random(0).shuffle(layouts)
     kinds = (
         lambda each: (each.ep > 1, each.virtual_stages > 1, each.recompute == "full", each.tp > 1),
         lambda each: (each.expert_tp > each.tp, each.zero > 1, each.hybrid_sharding),
     )
-    return [each for kind in kinds for each in {kind(each): each for each in layouts}.values()]
+    by_kind = [{kind(each): each for each in layouts} for kind in kinds]
+    return [found[key] for found in by_kind for key in sorted(found)]
 
 
 def test_megatron_starts_models_with_experts_and_refuses_what_we_do():
     cases = [
         (model, expert_job(model), layout)
-        for model in EXPERT_MODELS
-        for layout in expert_layouts(expert_job(model))
+        for turn, model in enumerate(EXPERT_MODELS)
+        for layout in expert_layouts(expert_job(model))[turn :: len(EXPERT_MODELS)]
     ]
     uneven = Layout(tp=2, cp=1, pp=16, dp=2, ep=4, expert_tp=1)  # for 61 layers
     cases.append(("deepseek-v3", expert_job("deepseek-v3", 64), uneven))

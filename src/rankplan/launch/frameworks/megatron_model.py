@@ -58,7 +58,10 @@ def _biases_and_norms(shape: Shape) -> Iterator[Flag]:
         yield flag("--no-bias-dropout-fusion")  # grouped experts with biases refuse it
     elif shape.experts or beyond_norms < qkv_bias + shape.ffn_size:
         yield flag("--disable-bias-linear")
-    if beyond_norms in (qkv_bias, qkv_bias + qk_norms):
+    shared_gate = bool(shape.experts) and beyond_norms == qkv_bias + shape.hidden_size  # Qwen2's
+    if shared_gate:
+        yield flag("--moe-shared-expert-gate")
+    if shared_gate or beyond_norms in (qkv_bias, qkv_bias + qk_norms):
         yield flag("--add-qkv-bias")
     if shape.latent or beyond_norms in (qk_norms, qkv_bias + qk_norms):
         yield flag("--qk-layernorm")

@@ -55,7 +55,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         checked_against=CHECKED_AGAINST,
         chosen=chosen,
         training=training,
-        experts=outcome.job.model.shape and outcome.job.model.shape.experts,
+        shape=outcome.job.model.shape,
         parallelism=pformat(parallelism, sort_dicts=False, compact=True),
     )
     return training_run(outcome, program, launch, chosen.layout.label, ((_SCRIPT.name, script),))
