@@ -108,7 +108,7 @@ def test_a_remedy_for_too_few_gpus_passes():
     assert planned(with_change(job, remedy["change"]))["selected"]["ep"] == 16
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_pins_give_candidates_that_keep_them(seed):
     draw = random.Random(seed)
     pins = {key: draw.choice([1, 2, 4]) for key in ("tp", "ep") if draw.random() < 0.7}

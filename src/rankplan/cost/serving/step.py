@@ -1,5 +1,7 @@
 """The time of one engine step, which takes some requests' next token and some prompts' tokens."""
 
+import functools
+
 import numpy as np
 
 from rankplan.cost import constants
@@ -90,6 +92,7 @@ def _attention_s(replica: Replica, batch: Batch) -> Num:
     return cache_s / (1 if copied else layout.cp) + prompts_s / layout.cp
 
 
+@functools.cache
 def _nccl() -> Protocol:
     tuned = constants.values("training", {"generation": None, "framework": None})
     return Protocol(tuned["collective_start_us"] * US, tuned["collective_ramp"])

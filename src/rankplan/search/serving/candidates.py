@@ -179,14 +179,21 @@ def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[
 def fit_without(job: Job, serving: Serving, site: Site) -> ServingCandidate | None:
     """The smallest replica that fits with no CP and with TP inside its node, pins aside."""
     free = replace(job, pins=Pins())
+    return _plainest_fit(free, serving, shaped_layouts(free, serving, site))
+
+
+def _plainest_fit(job: Job, serving: Serving, layouts: list[Shaped]) -> ServingCandidate | None:
+    def size(shaped: Shaped) -> tuple[bool, int, int]:
+        return shaped.layout.pp > 1, shaped.layout.replica_gpus, shaped.layout.pp
+
     fitting = (
-        _figures(free, serving, shaped, memory)
-        for shaped in shaped_layouts(free, serving, site)
+        _figures(job, serving, shaped, memory)
+        for shaped in sorted(layouts, key=size)
         if shaped.sites and shaped.sites.tp_in_domain
-        if (memory := _memory(free, serving, shaped)).fits
-        if not reasons.start_reasons(free, serving, shaped)
+        if (memory := _memory(job, serving, shaped)).fits
+        if not reasons.start_reasons(job, serving, shaped)
     )
-    return min(fitting, key=lambda c: (c.pp > 1, c.layout.replica_gpus, c.pp), default=None)
+    return next(fitting, None)
 
 
 def _tp_crosses(shaped: Shaped) -> bool:
@@ -210,7 +217,12 @@ def judge_all(job: Job, serving: Serving, site: Site, fixed: Placement | None) -
     layouts = shaped_layouts(job, serving, site)
     if fixed:
         layouts = [replace(s, fixed=fixed) for s in layouts if s.layout == fixed.layout] or layouts
-    plainer = fit_without(job, serving, site) if any(map(_tp_crosses, layouts)) else None
+    if not any(map(_tp_crosses, layouts)):
+        plainer = None
+    elif job.pins == Pins() and not fixed:  # these are all the layouts already
+        plainer = _plainest_fit(job, serving, layouts)
+    else:
+        plainer = fit_without(job, serving, site)
     found = []
     for shaped in layouts:
         judged = _judge(job, serving, site, shaped)
