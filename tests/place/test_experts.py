@@ -11,8 +11,6 @@ from place_oracle import PP_OUTERMOST, milp_optimum, random_case, topology_sort
 
 from rankplan.place import refine
 from rankplan.place.boundaries import violations
-from rankplan.place.pool import pool_of
-from rankplan.place.seating import experts_stay_on_nvlink
 
 SEEDS = range(3)
 # TP, CP, PP and DP; EP and expert TP. A node has 8 GPUs, or 4 in a rack.
@@ -79,7 +77,6 @@ def test_the_sort_loses_on_racks_with_missing_nodes(tmp_path, ep, groups, ours, 
     assert [(each.axis, each.boundary, len(each.ranks)) for each in found] == [
         ("ep", "nvlink_domain", ep)
     ] * ours
-    assert experts_stay_on_nvlink(fabric.hardware, pool_of(fabric), placement.layout) == (not ours)
 
 
 def test_a_group_wider_than_any_rack_is_judged_by_its_leaf(tmp_path):

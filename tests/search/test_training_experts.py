@@ -112,3 +112,11 @@ def test_a_run_with_experts_stands_for_its_layout():
 def test_expert_keys_that_make_no_sense_are_refused(changes, message):
     with pytest.raises(rankplan.InputError, match=message):
         rankplan.plan(JOB | changes)
+
+
+def test_gpus_stay_idle_where_using_them_would_split_an_expert_group():
+    cluster = {"base": "4x gb200-nvl72", "available": "node[0-34,36-51,54-68]"}  # 18, 17, 16, 15
+    job = {"model": "qwen3-30b-a3b", "cluster": cluster, "train": {"global_batch": 768}}
+    plan = planned(job, layout={"tp": 1, "cp": 1, "pp": 1, "ep": 64})
+    assert {each["dp"] for each in plan["candidates"]} == {192, 256}
+    assert (plan["selected"]["dp"], plan["placement"]["violations"]) == (192, [])

@@ -57,11 +57,11 @@ def _crossing(
 def nic_loads(flows: Flows, fabric: Fabric, nodes: Ints, host_gpus: Ints) -> Loads:
     """For each host, the load on its busiest GPU's share of the network.
 
-    A send has its own GPU's NIC alone. A collective runs a channel through the NIC of every
-    GPU that the job has in the NVLink domain or node.
+    A send has its own GPU's NIC alone. A ring or tree runs a channel through the NIC of every
+    GPU that the job has in the NVLink domain or node. An all-to-all has only its node's.
     """
     on_network, hosts = takes_network(flows, fabric, nodes), len(host_gpus)
-    if flows.pattern in SENDS or not fabric.nvlink_spans_nodes:
+    if flows.pattern not in ("ring", "tree") or not fabric.nvlink_spans_nodes:
         each_host = np.broadcast_to(np.arange(hosts), (len(on_network), hosts))
         leaving, entering = _crossing(flows, each_host, hosts, on_network)
         if flows.pattern in SENDS:

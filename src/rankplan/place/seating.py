@@ -123,24 +123,15 @@ def expert_hosts(layout: Layout, order: RankOrder, width: int) -> int | None:
     return None if stage_hosts % hosts else hosts
 
 
-def _stay_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout, ranks: int) -> bool:
-    """Whether the free nodes can keep every run of so many ranks inside one NVLink domain."""
-    seats = seats_of(hardware, pool, layout)
-    if ranks <= seats.width and (seats.width % ranks == 0 or ranks == layout.tp):
-        groups = (gpus[at : at + ranks] for gpus in seats.gpus for at in range(0, len(gpus), ranks))
+def tp_stays_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout) -> bool:
+    """Whether the free nodes can keep every TP group inside one NVLink domain."""
+    tp, seats = layout.tp, seats_of(hardware, pool, layout)
+    if tp <= seats.width:
+        groups = (gpus[at : at + tp] for gpus in seats.gpus for at in range(0, len(gpus), tp))
         islands = [set(island) for island in hardware.islands]
-        return all(len(g) == ranks and any(each >= set(g) for each in islands) for g in groups)
-    if len(hardware.islands) > 1 or (ranks % seats.width and ranks == layout.tp):
+        return all(len(g) == tp and any(island >= set(g) for island in islands) for g in groups)
+    if tp % seats.width or len(hardware.islands) > 1:
         return False
     full = seats.pool.take(seats.counts == seats.width)
-    nodes = min(math.lcm(ranks, seats.width) // seats.width, -(-layout.gpus // seats.width))
-    whole, _ = join(single_nodes(full), nodes, [full.levels[DOMAIN]])
-    return whole.size * seats.width >= layout.gpus
-
-
-def tp_stays_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout) -> bool:
-    return _stay_on_nvlink(hardware, pool, layout, layout.tp)
-
-
-def experts_stay_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout) -> bool:
-    return layout.expert_ranks == 1 or _stay_on_nvlink(hardware, pool, layout, layout.expert_ranks)
+    whole, _ = join(single_nodes(full), tp // seats.width, [full.levels[DOMAIN]])
+    return len(whole) * tp >= layout.gpus

@@ -144,13 +144,14 @@ def _server_layout(run: object) -> dict[str, Any]:
     """SGLang's. Its TP size also counts the CP ranks, and those of attention DP."""
     if not (ranks := _count(run, "server_info.tp_size")):
         return {}
-    sizes = ("attn_cp", "pp", "dp", "ep")
-    cp, pp, dp, ep = (_count(run, f"server_info.{each}_size") or 1 for each in sizes)
+    sizes = ("attn_cp", "attn_dp", "pp", "dp", "ep")
+    cp, joined, pp, dp, ep = (_count(run, f"server_info.{each}_size") or 1 for each in sizes)
+    if _at(run, "server_info.enable_dp_attention"):  # the older spelling
+        joined, dp = max(joined, dp), 1
     found = {"tp": max(ranks // cp, 1), "cp": cp, "pp": pp, "ep": ep, "replicas": dp}
-    if dp == 1 or not _at(run, "server_info.enable_dp_attention"):
+    if joined == 1:
         return found
-    whole_experts = {"tp": max(ranks // cp // dp, 1)} if ep == ranks else {"ep": None}
-    return found | whole_experts | {"replicas": 1}
+    return found | ({"tp": max(ranks // cp // joined, 1)} if ep == ranks else {"ep": None})
 
 
 def _bench_serve(run: object, name: str) -> LoadTest | None:

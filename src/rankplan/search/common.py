@@ -52,6 +52,7 @@ def domain_of(layout: Layout, ranks_per_node: int) -> Domain:
     if layout.replica_gpus <= ranks_per_node:
         return "intra_node"
     inner_crosses = layout.tp * layout.cp > ranks_per_node or ranks_per_node % layout.tp
+    inner_crosses = inner_crosses or layout.replica_gpus > layout.pp * ranks_per_node
     return "inter_node" if inner_crosses else "pipeline_across_nodes"
 
 

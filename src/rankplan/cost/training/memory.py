@@ -5,7 +5,7 @@ import numpy as np
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.activations import Activations, layer_activations
 from rankplan.cost.training.case import Case, Layouts
-from rankplan.cost.training.experts import expert_shard_ranks
+from rankplan.cost.training.experts import expert_shard_ranks, overlaps_experts
 from rankplan.cost.training.memory_facts import (
     FP32_BYTES,
     habits_of,
@@ -111,11 +111,12 @@ def _state_bytes(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage, held
     }
 
 
-def _in_flight(layouts: Layouts, sizes: _Sizes, stage: Stage) -> Num:
+def _in_flight(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage) -> Num:
     """Micro-batches whose activations a stage holds at once under (interleaved) 1F1B."""
     pp, chunks = layouts.pp, layouts.virtual_stages
     behind = pp - 1 - stage.position
-    interleaved = (2 * behind + (chunks - 1) * pp + 1) / chunks
+    ahead = overlaps_experts(case, layouts)  # one more forward pass runs beside each backward one
+    interleaved = (2 * behind + (chunks - 1) * pp + 1 + ahead) / chunks
     return np.minimum(np.where(chunks > 1, interleaved, behind + 1), sizes.micro_batches)
 
 
@@ -125,7 +126,7 @@ def _moments(case: Case, layouts: Layouts, sizes: _Sizes, stage: Stage, held: He
     parameters, shard = held.total, held.sharded(case, layouts)
     outputs = (not habits.frees_stage_output) * layouts.virtual_stages * layer.stream_bytes
     one_batch = stage.layers * layer.kept_bytes + outputs
-    saved = one_batch * _in_flight(layouts, sizes, stage)
+    saved = one_batch * _in_flight(case, layouts, sizes, stage)
     gradients = np.where(sizes.shards_gradients, shard, parameters) * sizes.gradient_bytes
     if habits.torch_ddp:
         gradients = gradients + parameters * value_bytes * (layouts.dp > 1)

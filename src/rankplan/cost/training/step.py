@@ -91,6 +91,7 @@ def _windows(
     backward_s = own.backward_s + slowest.layers * layer.recompute_s
     later_buckets = overlap * (1 - 1 / np.maximum(slowest.layers, 1))  # the first cannot hide
     tp_share = overlap * layouts.sequence_parallel * case.constants.tp_hidden_share
+    tp_share = tp_share * (not case.shape.latent)  # Megatron has no TP overlap for it
     tp_share = np.maximum(tp_share, case.constants.tp_backward_share)
     return {
         "matmuls": Window(micro_batches * own.total_s - attention_s, tp_share),

@@ -78,7 +78,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         *_degrees(chosen),
         *(_experts(chosen, generation) if model.shape.experts else ()),
         *([flag("--use-tp-pp-dp-mapping")] if training.rank_order == DP_OUTERMOST else []),
-        *_memory(chosen, state_copies(outcome)),
+        *_memory(chosen, state_copies(outcome), model.shape),
         # Without it FP8 weights come on top of the 16-bit ones, which the plan does not count.
         *[flag("--fp8-param-gather")] * (training.precision == "fp8" and chosen.zero > 0),
         *_overlap(chosen, training, model.shape),
@@ -135,7 +135,7 @@ def _experts(chosen: TrainingCandidate, generation: str | None) -> Iterator[Flag
         yield flag("--moe-grouped-gemm")
 
 
-def _memory(chosen: TrainingCandidate, copies: int) -> Iterator[Flag]:
+def _memory(chosen: TrainingCandidate, copies: int, shape: Shape) -> Iterator[Flag]:
     if chosen.zero:
         yield flag("--use-distributed-optimizer")
     if copies > 1:
@@ -146,6 +146,8 @@ def _memory(chosen: TrainingCandidate, copies: int) -> Iterator[Flag]:
         yield flag("--ckpt-format", "fsdp_dtensor")
     if chosen.recompute != "none":
         yield flag("--recompute-granularity", chosen.recompute)
+    if chosen.recompute == "selective" and shape.latent:
+        yield flag("--recompute-modules", "mla_up_proj")
     if chosen.recompute == "full":
         yield flag("--recompute-method", "uniform")
         yield flag("--recompute-num-layers", 1)

@@ -16,7 +16,7 @@ from rankplan.search.serving.shapes import Shaped, expert_legs, filled, shaped_l
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout, Pins
 from rankplan.spec.placement import Placement
-from rankplan.spec.plan import Domain, Reason, ServingCandidate
+from rankplan.spec.plan import Reason, ServingCandidate
 from rankplan.spec.value import Value
 from rankplan.units import MS
 
@@ -50,12 +50,6 @@ def _memory(job: Job, serving: Serving, shaped: Shaped) -> ReplicaMemory:
     return replica_memory(job.model, serving, shaped.layout, job.hardware.gpu)
 
 
-def _domain(shaped: Shaped) -> Domain:
-    domain = domain_of(shaped.layout, shaped.sites.width if shaped.sites else 1)
-    spread = shaped.layout.attention_dp > 1 and domain == "pipeline_across_nodes"
-    return "inter_node" if spread else domain
-
-
 def _figures(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) -> ServingCandidate:
     layout = shaped.layout
     floor_ms, context_ms = _traffic_ms(job, serving, shaped)
@@ -63,7 +57,7 @@ def _figures(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
     return ServingCandidate(
         **layout.stated,
         unused_gpus=gpu_budget(job) - layout.gpus,
-        domain=_domain(shaped),
+        domain=domain_of(layout, shaped.sites.width if shaped.sites else 1),
         weight_gib_per_gpu=memory.weight_gib,
         fits=memory.fits,
         passes=False,

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from rankplan.cost.training.case import Case, Layouts
 from rankplan.cost.training.experts import on_own_grid
 from rankplan.search.common import divisors, gpu_budget, options
+from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job
 from rankplan.spec.layout import DEGREES, RECOMPUTES, Axis, Layout, Pins
 from rankplan.spec.placement import Bools, Ints
@@ -79,11 +81,27 @@ def _whole_groups(layouts: list[Layout]) -> list[Layout]:
     return [each for each in layouts if each.dp % each.attention_dp == 0] or layouts
 
 
+def _wide_domains(hardware: Hardware) -> Counter[int]:
+    """The NVLink domains that span nodes, counted by their free GPUs."""
+    gpus: Counter[str] = Counter()
+    for each in hardware.free:
+        if name := hardware.cluster.nodes[each.node].nvlink_domain:
+            gpus[name] += len(each.gpus)
+    return Counter(gpus.values())
+
+
+def _gpus_in_whole_groups(domains: Counter[int], ranks: int) -> int:
+    """Fewer GPUs may be faster, where the rest would split an expert group between racks."""
+    return sum(count * (gpus - gpus % ranks) for gpus, count in domains.items())
+
+
 def degree_sets(job: Job, case: Case) -> list[Layout]:
     """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
     budget, exact, spare = gpu_budget(job), [], []
     micro_batches, rest = divmod(case.training.global_batch, job.pins.micro_batch or 1)
     batch_splits = divisors(case.training.global_batch if rest else micro_batches)
+
+    domains = _wide_domains(job.hardware) if case.shape.experts else Counter()
 
     @functools.cache
     def widest_dp(most: int, unit: int) -> int:
@@ -94,6 +112,9 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
         most = budget // replica.gpus
         if 0 < (job.pins.dp or 1) <= most:
             spare.append(replace(replica, dp=job.pins.dp or widest_dp(most, replica.attention_dp)))
+            whole = _gpus_in_whole_groups(domains, replica.expert_ranks) // replica.gpus
+            if 0 < whole < spare[-1].dp and not job.pins.dp:
+                spare.append(replace(replica, dp=widest_dp(whole, replica.attention_dp)))
             if replica.gpus * (job.pins.dp or most) == case.training.gpus:
                 exact.append(replace(replica, dp=job.pins.dp or most))
     return _whole_groups(exact or spare)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 AT_MOST = {
     "step_time_s median": 5,
     "step_time_s p90": 15,
@@ -92,7 +92,9 @@ def test_serving_keeps_its_scores_and_the_page_is_current(shared, script):
 
     sparse = serving.scored(shared, experts=True)
     found = serving.headline(sparse, left_out)
-    assert {key: found[key] for key, most in SERVING_EXPERTS_AT_MOST.items() if found[key] > most} == {}
+    assert {
+        key: found[key] for key, most in SERVING_EXPERTS_AT_MOST.items() if found[key] > most
+    } == {}
     assert found["ran, called fit"] >= SERVING_CALLED_FIT
 
     wanted = accuracy.files({"serving": serving.report_of(scored, sparse, left_out)})
