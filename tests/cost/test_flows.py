@@ -79,9 +79,10 @@ def link_loads(case, hosts, route):
                 if ends[a].domain == ends[b].domain:
                     loads[way]["nvlink", rank] += share
                     continue
-                # A send has its GPU's NIC; a collective spreads over all those of the domain.
+                # A send has its GPU's NIC, an all-to-all its node's, and the rest their domain's.
                 own_nic = route.pattern in ("chain", "loop")
-                loads[way][("nic", rank) if own_nic else ("nics", ends[rank].domain)] += share
+                shared = ends[rank].name if route.pattern == "all_to_all" else ends[rank].domain
+                loads[way][("nic", rank) if own_nic else ("nics", shared)] += share
                 for tier in range(TIERS):
                     if switch_of(ends[a], tier) != switch_of(ends[b], tier):
                         loads[way][tier, switch_of(ends[rank], tier)] += share
@@ -96,7 +97,8 @@ def uplink_gpus(case, tier, switch):
 
 def expected_rate(case, hosts, route, hardware):
     """Seconds per byte on the most loaded link, and the latency of the slowest link in use."""
-    gpus = Counter(hosts[rank // case.width].domain for rank in range(case.gpus))
+    sharing = "name" if route.pattern == "all_to_all" else "domain"
+    gpus = Counter(getattr(hosts[rank // case.width], sharing) for rank in range(case.gpus))
     s_per_byte = latency_us = 0
     leaving, entering = link_loads(case, hosts, route)
     for (kind, owner), load in (*leaving.items(), *entering.items()):

@@ -97,8 +97,8 @@ class Case(Value, frozen=True, kw_only=True):
     def shard_ranks(self, layouts: Layouts) -> Num:
         """As `Layout.shard_ranks`."""
         peers = layouts.dp * layouts.cp
-        in_node = np.gcd(peers, np.maximum(self.gpus_per_node // layouts.tp, 1))
-        return np.where(layouts.hybrid_sharding, in_node, peers)
+        in_node = np.maximum(self.gpus_per_node // layouts.tp, 1)
+        return np.gcd(peers, in_node, out=peers, where=layouts.hybrid_sharding)
 
     def micro_batches(self, layouts: Layouts) -> Num:
         return np.ceil(self.training.global_batch / (layouts.dp * layouts.micro_batch))

@@ -143,13 +143,15 @@ def _schedules(case: Case, pins: Pins, degrees: list[Layout]) -> Ints:
     """Rows of a degree set's index, virtual stages and micro-batch."""
 
     @functools.cache
-    def of(pp: int, dp: int) -> list[tuple[int, int]]:
+    def of(pp: int, dp: int) -> Ints:
         replica_batch = max(case.training.global_batch // dp, 1)
         chunks = options(pins.virtual_stages, _virtual_stages(case, pp))
         sizes = options(pins.micro_batch, divisors(replica_batch, MOST_MICRO_BATCH))
-        return list(itertools.product(chunks, sizes))
+        return np.array(list(itertools.product(chunks, sizes)))
 
-    return np.array([(at, *row) for at, each in enumerate(degrees) for row in of(each.pp, each.dp)])
+    found = [of(each.pp, each.dp) for each in degrees]
+    index = np.repeat(np.arange(len(found)), [len(rows) for rows in found])
+    return np.column_stack([index, np.vstack(found)])
 
 
 def _savings(case: Case, pins: Pins) -> Ints:
@@ -183,11 +185,11 @@ def _hybrid_differs(case: Case, layouts: Layouts) -> Bools:
     return np.asarray(between & (layouts.zero > 0) & (case.gpus_per_node % layouts.tp == 0))
 
 
-def space_of(job: Job, case: Case) -> Space:
-    pins, degrees = job.pins, degree_sets(job, case)
-    outer, inner = _schedules(case, pins, degrees), _savings(case, pins)
-    index, virtual_stages, micro_batch = np.repeat(outer.T, len(inner), axis=1)
-    zero, hybrid, recompute = np.tile(inner.T, len(outer))
+def _saving_layouts(case: Case, pins: Pins, degrees: list[Layout]) -> Space:
+    """Each degree set with each way of saving memory, and no schedule yet."""
+    savings = _savings(case, pins)
+    index = np.repeat(np.arange(len(degrees)), len(savings))
+    zero, hybrid, recompute = np.tile(savings.T, len(degrees))
     table = np.array([[each.degree(axis) for axis in DEGREES] for each in degrees])
     tp, cp, pp, dp, ep, expert_tp = (column[index] for column in table.T)
     layouts = Layouts(
@@ -198,15 +200,30 @@ def space_of(job: Job, case: Case) -> Space:
         routed=np.full(len(index), bool(case.shape.experts)),
         ep=ep,
         expert_tp=expert_tp,
-        virtual_stages=virtual_stages,
-        micro_batch=micro_batch,
+        virtual_stages=np.ones_like(index),
+        micro_batch=np.ones_like(index),
         zero=zero,
         recompute=recompute,
         sequence_parallel=_sequence_parallel(case, pins, tp, cp),
         hybrid_sharding=hybrid.astype(bool),
     )
-    space = Space(degrees, index, layouts)
-    if pins.hybrid_sharding or not hybrid.any():
-        return space
-    distinct = ~layouts.hybrid_sharding | _hybrid_differs(case, layouts)
-    return replace(space, degrees_of_row=index[distinct], layouts=layouts.take(distinct))
+    distinct = (
+        ~layouts.hybrid_sharding | bool(pins.hybrid_sharding) | _hybrid_differs(case, layouts)
+    )
+    return Space(degrees, index[distinct], layouts.take(distinct))
+
+
+def space_of(job: Job, case: Case) -> Space:
+    """Every schedule of a degree set, with each of its ways of saving memory."""
+    degrees = degree_sets(job, case)
+    savings = _saving_layouts(case, job.pins, degrees)
+    index, virtual_stages, micro_batch = _schedules(case, job.pins, degrees).T
+    each_has = np.bincount(savings.degrees_of_row, minlength=len(degrees))
+    counts, firsts = each_has[index], (np.cumsum(each_has) - each_has)[index]
+    rows = np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    layouts = replace(
+        savings.layouts.take(rows),
+        virtual_stages=np.repeat(virtual_stages, counts),
+        micro_batch=np.repeat(micro_batch, counts),
+    )
+    return Space(degrees, np.repeat(index, counts), layouts)

@@ -183,10 +183,11 @@ def time_degree_sets(timer: Timer, fixed: Placement | None = None) -> list[Timed
 def faster_without_boundaries(timer: Timer, timed: list[Timed], step_s: float) -> Timed | None:
     """The layout that `fastest` would select, if it beats `step_s` by more than 1%."""
     screened, enough_s = timer.screened, step_s / (1 + WORTH_SAYING)
+    only_strays = screened.tp_strays & screened.starts & screened.fits
     hopes = {
         at: each.placed.fastest_s if each.placed else each.step_s
         for at, each in enumerate(timed)
-        if each.placed or (screened.tp_strays & screened.starts & screened.fits)[each.row]
+        if each.placed or only_strays[each.row]
     }
     if not hopes:
         return None
