@@ -1,10 +1,10 @@
 """Why the other layouts lost."""
 
 from rankplan.plural import counted
-from rankplan.report.decision import between, in_flight, ranged, rounded, settings
-from rankplan.report.words import figure
+from rankplan.report.decision import settings
+from rankplan.report.words import between, figure, in_flight, rounded
 from rankplan.spec.layout import DEGREES, Layout, axis_name
-from rankplan.spec.plan import PlanRecord, ServingCandidate, TrainingCandidate
+from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
 
 AnyCandidate = ServingCandidate | TrainingCandidate
 Table = tuple[list[list[str]], list[bool]]  # rows under a header, and which columns are figures
@@ -102,6 +102,10 @@ def _load_columns(each: ServingCandidate, wide: bool) -> dict[str, str]:
     }
 
 
+def _ranged(value: float, ends: Range) -> str:
+    return f"{rounded(value)} ({between(ends, rounded)})"
+
+
 def frontier(record: PlanRecord, most: int) -> Table:
     """At most `most` points, evenly along the frontier, with the best within the objectives."""
     points = record.frontier
@@ -111,9 +115,9 @@ def frontier(record: PlanRecord, most: int) -> Table:
         [
             each.layout.label,
             in_flight(each.concurrency),
-            ranged(each.tpot_ms, each.tpot_range_ms),
-            ranged(each.ttft_ms, each.ttft_range_ms),
-            ranged(each.output_tokens_per_s, each.output_tokens_range_per_s),
+            _ranged(each.tpot_ms, each.tpot_range_ms),
+            _ranged(each.ttft_ms, each.ttft_range_ms),
+            _ranged(each.output_tokens_per_s, each.output_tokens_range_per_s),
             "met" if each.within_objectives else "missed",
         ]
         for each in (points[at] for at in sorted(shown))

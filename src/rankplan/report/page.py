@@ -6,6 +6,7 @@ from rankplan.plural import counted
 from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison, frontier, legend, search_extent
 from rankplan.report.diagram import diagrams, failure_domains
+from rankplan.report.figures import figures
 from rankplan.report.markdown import bullets, escape, preformatted, table
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import figure
@@ -46,13 +47,13 @@ def _decision(record: PlanRecord) -> Blocks:
     if binding := decision.binding(record):
         yield f"**{escape(binding)}**"
     yield escape(record.rationale)
-    if figures := decision.figures(record):
+    if found := figures(record):
         experts = "; ".join(decision.experts(record))
         yield bullets(
             [
                 f"Uses {decision.usage(record)}.",
                 *[f"Experts: {experts}."] * bool(experts),
-                *(f"{label}: {'; '.join(texts)}." for label, texts in figures.items()),
+                *(f"{label}: {'; '.join(map(str, some))}." for label, some in found.items()),
             ]
         )
     if record.approval:
@@ -91,12 +92,12 @@ def _caveats(record: PlanRecord) -> Blocks:
 
 
 def _others(record: PlanRecord) -> Blocks:
-    rows, figures = comparison(record, _CANDIDATE_ROWS, wide=True)
+    rows, right = comparison(record, _CANDIDATE_ROWS, wide=True)
     if not record.chosen:
         yield "## Why each layout fails"
     else:
         yield "## Why the others lost" if len(record.candidates) > 1 else "## The only candidate"
-    yield table(rows, figures)
+    yield table(rows, right)
     extent = escape(f"{legend(record)} {search_extent(record)}")
     if (left_out := len(record.candidates) - (len(rows) - 1)) > 0:
         extent += f" {_JSON} has {counted(left_out, 'more candidate')}."

@@ -9,6 +9,7 @@ from typing import Literal
 from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison
 from rankplan.report.diagram import diagrams
+from rankplan.report.figures import figures
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import aligned, clip, figure, printable
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
@@ -115,11 +116,11 @@ def _decision(record: PlanRecord, width: int) -> Lines:
     yield from _prose(record.rationale, width, "Why")
     yield from _prose(decision.usage(record), width, "Uses")
     yield from _items("Experts", decision.experts(record), width)
-    figures = decision.figures(record)
-    for label, texts in figures.items():
-        yield from _items(label, texts, width)
+    found = figures(record)
+    for label, some in found.items():
+        yield from _items(label, map(str, some), width)
     if isinstance(chosen := record.chosen, TrainingCandidate):
-        if "Estimated" not in figures:
+        if "Estimated" not in found:
             yield from _prose("how memory and time divide", width, "Estimated")
         for label, parts in (
             ("  GiB", chosen.memory_breakdown_gib),
@@ -151,8 +152,8 @@ def _candidates(record: PlanRecord, most: int, width: int) -> Lines:
     return _table(*comparison(record, most, wide=False), width)
 
 
-def _table(rows: Sequence[Sequence[str]], figures: Sequence[bool], width: int) -> Lines:
-    for at, row in enumerate(aligned(rows, figures)):
+def _table(rows: Sequence[Sequence[str]], right: Sequence[bool], width: int) -> Lines:
+    for at, row in enumerate(aligned(rows, right)):
         yield Line(clip(printable("  ".join(row).rstrip()), width), "plain" if at else "heading")
 
 

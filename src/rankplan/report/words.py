@@ -1,12 +1,13 @@
 """Numbers, lists and users' text, made fit to read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rankplan.hostlist import compress
 from rankplan.plural import counted
 from rankplan.spec.placement import Ints
+from rankplan.spec.plan import Range
 
 
 def printable(text: str) -> str:
@@ -27,6 +28,21 @@ def figure(value: float | None) -> str:
     if value >= 1000:
         return f"{value:,.0f}"
     return f"{value:.3f}" if 0.001 <= value < 0.01 else f"{value:.2f}"
+
+
+def rounded(value: float | None) -> str:
+    """An estimate, to about three digits."""
+    if value is None:
+        return "–"
+    return f"{value:,.{(value < 100) + (value < 10)}f}"
+
+
+def between(ends: Range | None, form: Callable[[float], str] = figure) -> str:
+    return f"{form(ends[0])} to {form(ends[1])}" if ends else ""
+
+
+def in_flight(concurrency: float) -> str:
+    return f"{concurrency:,.0f}" if concurrency.is_integer() else rounded(concurrency)
 
 
 def parameter_count(parameters: int) -> str:

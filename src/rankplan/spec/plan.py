@@ -59,6 +59,7 @@ class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_fi
     ttft_range_ms: Range | None = None
     tpot_ms: float | None = None
     tpot_range_ms: Range | None = None
+    tpot_breakdown_ms: dict[str, float] = {}  # noqa: RUF012 - of the chosen or nearest candidate
     output_tokens_per_s: float | None = None
     output_tokens_range_per_s: Range | None = None
     requests_per_s: float | None = None
@@ -171,7 +172,7 @@ class FailureDomain(Value, frozen=True, kw_only=True):
 
 
 class LinkLoad(Value, frozen=True, kw_only=True):
-    """The busiest link of one kind, over one training step and in its busier direction."""
+    """The busiest link of one kind, over one step and in its busier direction."""
 
     kind: str  # nvlink, pcie, nic, or the uplink of a switch tier: uplink0 is a leaf's
     link: str  # in words
@@ -224,6 +225,8 @@ class PlacementRecord(Value, frozen=True, kw_only=True):
     failure_domains: tuple[FailureDomain, ...] = ()
     # Training: host_name, topology_sort, round_robin and plan. msgspec copies the defaults.
     baselines: dict[str, Baseline] = {}  # noqa: RUF012
+    # Serving: one decode step's link loads under host_name, topology_sort and plan.
+    decode_links: dict[str, tuple[LinkLoad, ...]] = {}  # noqa: RUF012
     other_policy: OtherPolicy | None = None  # when it would be over 1% faster
     worst_loss: dict[str, Loss] = {}  # noqa: RUF012 - serving: gpu, node and, where known, leaf
     notes: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rankplan.cost.fabric import island_of_gpu
 from rankplan.place import failures
 from rankplan.plural import counted
-from rankplan.report.decision import measured_figures
+from rankplan.report.figures import measured_figures
 from rankplan.report.page import placement_diagram
 from rankplan.search.common import shared_assumptions
 from rankplan.search.serving import measured
@@ -191,7 +191,7 @@ def load_tested(
         against.append("Test again, or plan for a load and objectives that the layout meets.")
     else:
         test = verdict.test
-        words = [f"Measured: {'; '.join(measured_figures(test))}."]
+        words = [f"Measured: {'; '.join(map(str, measured_figures(test)))}."]
         words += _caveats(test, serving, layout.replicas)
         return judged(_MEASURED, [], " ".join(words)), test
     return judged(_MEASURED, [f"The load test {test.name} is refused.", *against], ""), None

@@ -4,8 +4,8 @@ from rankplan.cost.collectives import Transfer, pattern_s, rate_on
 from rankplan.cost.serving.experts import Leg, exchange_s
 from rankplan.spec.hardware import Link
 from rankplan.spec.job import Serving
-from rankplan.spec.layout import Layout
-from rankplan.spec.model import Shape
+from rankplan.spec.layout import GroupAxis, Layout
+from rankplan.spec.model import Model, Shape
 
 ACTIVATION_BYTES = 2  # whatever the weights' precision
 
@@ -20,6 +20,21 @@ def context_all_to_alls(layers: int, hidden_size: int, serving: Serving, cp: int
     """The longest prompt is exchanged before and after each layer's attention."""
     held_bytes = serving.input_tokens.longest / cp * hidden_size * ACTIVATION_BYTES
     return Transfer(kind="all_to_all", axes=("cp",), bytes=held_bytes, count=2 * layers)
+
+
+def decode_transfers(model: Model, serving: Serving, layout: Layout) -> list[Transfer]:
+    """What a rank sends in one decode step. Nothing where the model's sizes are unknown."""
+    if model.layers is None or model.hidden_size is None:
+        return []
+    reduces = decode_all_reduces(-(-model.layers // layout.pp), model.hidden_size, serving)
+    own_bytes = reduces.bytes / layout.tp
+    found = [reduces, Transfer(kind="send", axes=("pp",), bytes=own_bytes, count=1)]
+    if model.shape and (experts := model.shape.experts) and layout.attention_dp > 1:
+        copies = min(experts.per_token * layout.degree("expert_tp"), layout.expert_ranks)
+        count = 2 * model.shape.expert_layers / layout.pp
+        group: tuple[GroupAxis, ...] = ("expert_tp", "ep")
+        found.append(Transfer(kind="all_to_all", axes=group, bytes=own_bytes * copies, count=count))
+    return [each for each in found if any(layout.degree(axis) > 1 for axis in each.axes)]
 
 
 def decode_floor_s(transfer: Transfer, tp: int, link: Link) -> float:

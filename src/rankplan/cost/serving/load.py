@@ -9,7 +9,7 @@ from rankplan.cost.collectives import Num
 from rankplan.cost.serving.engines import engine_limits
 from rankplan.cost.serving.floor import pipeline_utilization
 from rankplan.cost.serving.replica import Replica
-from rankplan.cost.serving.step import Batch, mean_context_tokens, step_s
+from rankplan.cost.serving.step import Batch, mean_context_tokens, step_parts_s, step_s
 from rankplan.spec.value import Value
 from rankplan.units import MS
 
@@ -19,6 +19,7 @@ class Load(Value, frozen=True, kw_only=True):
     running: Num  # those of them that have room in the cache; the others queue
     ttft_s: Num
     tpot_s: Num
+    decode_parts_s: dict[str, Num]  # the rest of TPOT is other requests' prefills
     requests_per_s: Num
     output_tokens_per_s: Num
 
@@ -38,7 +39,8 @@ def at_concurrency(replica: Replica, concurrency: Num) -> Load:
     batches = np.minimum(running, pp)
     uneven = np.ceil(replica.shape.layers / pp) * batches / replica.shape.layers
     decoding, pace = running / batches, np.maximum(uneven, 1)
-    decode_s = pace * step_s(replica, Batch(decoding=decoding))
+    parts_s = {k: pace * s for k, s in step_parts_s(replica, Batch(decoding=decoding)).items()}
+    decode_s = sum(parts_s.values())
     # When more than one request ends in a step, their successors are prefilled together.
     together = np.maximum(decoding / answer, 1)
     mixed_s = pace * step_s(replica, Batch(decoding=decoding, prompts=together))
@@ -62,6 +64,7 @@ def at_concurrency(replica: Replica, concurrency: Num) -> Load:
         running=running,
         ttft_s=first_s + np.maximum(concurrency - running, 0) / requests_per_s,  # Little's law
         tpot_s=tpot_s,
+        decode_parts_s=parts_s,
         requests_per_s=requests_per_s,
         output_tokens_per_s=requests_per_s * answer,
     )

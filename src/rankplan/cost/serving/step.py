@@ -16,6 +16,8 @@ from rankplan.spec.precision import BYTES_PER_VALUE
 from rankplan.spec.value import Value
 from rankplan.units import GB, TERA, US
 
+Parts = dict[str, Num]
+
 
 class Batch(Value, frozen=True, kw_only=True):
     decoding: Num  # requests
@@ -114,7 +116,7 @@ def _traffic_s(replica: Replica, stream_bytes: Num) -> Num:
     return 2 * (reduce_s * tuned["all_reduce_wait"] * (ranks > 1) + exchange_s * (layout.cp > 1))
 
 
-def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num) -> Num:
+def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num) -> Parts:
     """One layer's routed experts on the busiest rank. `tokens` are those of the whole replica."""
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
     precision, ep = replica.serving.precision, layout.degree("ep")
@@ -134,16 +136,16 @@ def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num)
     slots = tokens * arrived * experts.per_token
     moved = slots * (tuned["permute_passes"] * shape.hidden_size + shape.mlp_matrices * width)
     stream_bytes = own_tokens * shape.hidden_size * ACTIVATION_BYTES
-    return (
-        grouped_s
-        + _matmul_s(replica, own_tokens, shape.router_parameters, quantized=False)
+    routing_s = (
+        _matmul_s(replica, own_tokens, shape.router_parameters, quantized=False)
         + moved * ACTIVATION_BYTES / _rates(replica)[0]
-        + exchange_s(experts, layout, replica.links.experts, stream_bytes * imbalance, _nccl())
         + tuned["expert_layer_us"] * US
     )
+    sent_s = exchange_s(experts, layout, replica.links.experts, stream_bytes * imbalance, _nccl())
+    return {"experts": grouped_s, "routing": routing_s, "ep": sent_s}
 
 
-def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
+def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Parts:
     """The mean layer, without its routed experts."""
     shape, tuned = replica.shape, replica.constants
     tp, mlp = mlp_ranks(replica.serving, replica.layout), shape.mlp_matrices * shape.plain_ffn_size
@@ -152,13 +154,14 @@ def _layer_s(replica: Replica, batch: Batch, tokens: Num) -> Num:
     touched = 8 * shape.hidden_size + (2 * shape.query_size + mlp) / tp
     quantized = BYTES_PER_VALUE[replica.serving.precision] < 2 and not replica.experts_only
     fixed_us = tuned["layer_us"] + quantized * tuned["quantized_layer_us"]
-    return (
-        _matmul_s(replica, tokens, weights, quantized=quantized)
-        + _attention_s(replica, batch)
-        + tokens * touched * ACTIVATION_BYTES * tuned["elementwise_factor"] / _rates(replica)[0]
-        + _traffic_s(replica, tokens * shape.hidden_size * ACTIVATION_BYTES)
-        + (fixed_us + (tuned["latent_layer_us"] if shape.latent else 0)) * US
-    )
+    fixed_us = fixed_us + (tuned["latent_layer_us"] if shape.latent else 0)
+    moved_bytes = tokens * touched * ACTIVATION_BYTES * tuned["elementwise_factor"]
+    return {
+        "weights": _matmul_s(replica, tokens, weights, quantized=quantized),
+        "attention": _attention_s(replica, batch),
+        "small_kernels": moved_bytes / _rates(replica)[0] + fixed_us * US,
+        "collectives": _traffic_s(replica, tokens * shape.hidden_size * ACTIVATION_BYTES),
+    }
 
 
 def _busiest(batch: Batch, ranks: int) -> Batch:
@@ -176,21 +179,29 @@ def _tokens(replica: Replica, batch: Batch) -> Num:
     return batch.decoding + batch.prompts * replica.serving.input_tokens.mean / shards
 
 
-def step_s(replica: Replica, batch: Batch) -> Num:
+def step_parts_s(replica: Replica, batch: Batch) -> Parts:
     """Through all stages."""
     shape, layout, tuned = replica.shape, replica.layout, replica.constants
     own = _busiest(batch, replica.attention_dp)
     tokens = _tokens(replica, own)
-    layer_s = _layer_s(replica, own, tokens)
+    parts = {key: shape.layers * each for key, each in _layer_s(replica, own, tokens).items()}
     if shape.experts:
-        routed_s = _experts_s(replica, shape.experts, _tokens(replica, batch), tokens)
-        layer_s = layer_s + routed_s * shape.expert_layers / shape.layers
+        routed = _experts_s(replica, shape.experts, _tokens(replica, batch), tokens)
+        parts |= {key: shape.expert_layers * each for key, each in routed.items()}
     # A step with a prompt in it runs outside the CUDA graphs, so the host may be the slower.
-    eager_s = (batch.prompts > 0) * tuned["eager_layer_us"] * US
-    layer_s = (layer_s**4 + eager_s**4) ** (1 / 4)
+    eager_s = (batch.prompts > 0) * shape.layers * tuned["eager_layer_us"] * US
+    layers_s = sum(parts.values())
+    launch_s = (layers_s**4 + eager_s**4) ** (1 / 4) - layers_s
     sampled = own.decoding + own.prompts
     head_s = _matmul_s(replica, sampled, shape.embedding_parameters / layout.tp, quantized=False)
     sent_bytes = tokens * shape.hidden_size * ACTIVATION_BYTES / layout.tp
     send_s = pattern_s("send", "chain", sent_bytes, rate_on(replica.links.pp, layout.pp), _nccl())
-    host_s = (tuned["step_us"] * layout.pp + sampled * tuned["token_us"]) * US
-    return shape.layers * layer_s + head_s + (layout.pp - 1) * send_s + host_s
+    return parts | {
+        "weights": parts["weights"] + head_s,
+        "pp": (layout.pp - 1) * send_s,
+        "host": launch_s + (tuned["step_us"] * layout.pp + sampled * tuned["token_us"]) * US,
+    }
+
+
+def step_s(replica: Replica, batch: Batch) -> Num:
+    return sum(step_parts_s(replica, batch).values())

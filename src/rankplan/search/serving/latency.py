@@ -14,7 +14,7 @@ from rankplan.cost.serving.replica import Replica, constants_of
 from rankplan.cost.serving.weights import stored_as
 from rankplan.search.serving.shapes import Shaped, links_of
 from rankplan.spec.job import Job, Objective, Serving
-from rankplan.spec.plan import Range
+from rankplan.spec.plan import Range, ServingCandidate
 from rankplan.spec.value import Value
 from rankplan.units import MS
 
@@ -166,6 +166,17 @@ def operating_point(curve: Curve, serving: Serving, replicas: int) -> Point:
     if serving.requests_per_s and serving.requests_per_s < curve.capacity_per_s * replicas:
         return _at_rate(curve, replicas, serving.requests_per_s)
     return curve.point(max(curve.within - 1, 0), replicas)
+
+
+def tpot_breakdown_ms(curve: Curve, candidate: ServingCandidate) -> dict[str, float]:
+    """At the candidate's own load, and summing to its TPOT."""
+    if not candidate.concurrency or not candidate.tpot_ms:
+        return {}
+    load = at_concurrency(curve.replica, candidate.concurrency / candidate.replicas)
+    parts_s = load.decode_parts_s | {
+        "other_prefills": load.tpot_s - sum(load.decode_parts_s.values())
+    }
+    return {key: float(part / load.tpot_s) * candidate.tpot_ms for key, part in parts_s.items()}
 
 
 def _spread(value: float, ratios: Range) -> Range:

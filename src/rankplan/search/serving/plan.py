@@ -12,6 +12,8 @@ from rankplan.search.common import Site, count_reasons, position_notes, shared_a
 from rankplan.search.serving import explain
 from rankplan.search.serving.candidates import Judged, judge_all
 from rankplan.search.serving.frontier import frontier
+from rankplan.search.serving.latency import tpot_breakdown_ms
+from rankplan.search.serving.links import decode_links
 from rankplan.search.serving.measured import unused_warnings
 from rankplan.search.serving.ranking import to_measure
 from rankplan.search.serving.remedies import remedies_for
@@ -48,7 +50,9 @@ def _place(job: Job, site: Site, layout: Layout) -> Placement | None:
     return place_serving(sites, site.pool, layout, rank_order(job.workload)) if sites else None
 
 
-def _placement_record(job: Job, site: Site, placement: Placement | None) -> PlacementRecord:
+def _placement_record(
+    job: Job, serving: Serving, site: Site, placement: Placement | None
+) -> PlacementRecord:
     record = PlacementRecord(policy=job.policy, rank_order=rank_order(job.workload))
     if placement is None:
         return record
@@ -61,6 +65,7 @@ def _placement_record(job: Job, site: Site, placement: Placement | None) -> Plac
         hosts=tuple(cluster.nodes[node].name for node in hosts),
         violations=violations(placement, site.fabric),
         failure_domains=failures.replicas(placement, cluster),
+        decode_links=decode_links(job, serving, placement, site),
         worst_loss=failures.worst_loss(placement, cluster),
         notes=position_notes(site, hosts) if spans_nodes or site.fabric.known.any() else (),
     )
@@ -85,10 +90,13 @@ def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> 
         placement = fixed if chosen and chosen.layout == fixed.layout else None
     else:
         placement = _place(job, site, chosen.layout) if chosen else None
-    placed = _placement_record(job, site, placement)
+    placed = _placement_record(job, serving, site, placement)
     shown = chosen or candidates[0]
     own = judged[candidates.index(shown)]
     doubts = explain.doubts(own, serving) if chosen else ()
+    if own.curve:
+        parts_ms = tpot_breakdown_ms(own.curve, shown)
+        candidates[candidates.index(shown)] = replace(shown, tpot_breakdown_ms=parts_ms)
     record = PlanRecord(
         kind="serve",
         selected=selected.layout if selected else None,
