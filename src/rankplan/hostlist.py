@@ -7,12 +7,15 @@ from math import prod
 from typing import Any, NamedTuple
 
 from rankplan.errors import InputError
+from rankplan.plural import and_more
 
 MAX_NAMES = 1_000_000
 MAX_NAME_LENGTH = 253  # the longest name that DNS holds
 MAX_CPUS = 65_536
 _MAX_DIGITS = 18  # Slurm keeps a host's number in 64 bits
 _SLURM_MAX_RANGE = 65_536  # Slurm refuses a longer range
+_HOSTS_SHOWN = 12
+_SHOWN_WIDTH = 120
 
 _HOST = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME_LENGTH - 1}}}+")
 _PLAIN_LIST = re.compile(rf"{_HOST.pattern}(?:,{_HOST.pattern})*+")  # as generators write them
@@ -92,6 +95,14 @@ def compress(names: Iterable[str]) -> str:
             else:
                 terms += [prefix + digits for digits in numbers]
     return ",".join(terms)
+
+
+def some_hosts(names: Sequence[str]) -> str:
+    """A hostlist that is short enough for a message, and a count of the rest."""
+    shown = list(names[:_HOSTS_SHOWN])
+    while len(shown) > 1 and len(compress(shown)) > _SHOWN_WIDTH:  # cloud names do not compress
+        shown.pop()
+    return and_more(compress(shown), len(names) - len(shown))
 
 
 def natural_key(name: str) -> tuple[tuple[str | int, ...], str]:

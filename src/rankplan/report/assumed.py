@@ -1,6 +1,7 @@
 """What the figures rest on, and what is still to be measured."""
 
-from rankplan.report.words import figure, listed
+from rankplan.plural import listed
+from rankplan.report.words import figure
 from rankplan.spec.plan import Assumptions, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import BITS_PER_BYTE
 

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import cast
 
 from rankplan.place.boundaries import group_ranks
-from rankplan.plural import counted
-from rankplan.report.words import hostlist, listed, ranges
+from rankplan.plural import counted, listed
+from rankplan.report.words import hostlist, ranges
 from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
 

@@ -52,11 +52,6 @@ def parameter_count(parameters: int) -> str:
     return f"{parameters:,}"
 
 
-def listed(items: Sequence[str], most: int) -> str:
-    shown = ", ".join(items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
-
-
 def ranges(numbers: Sequence[int] | Ints) -> str:
     """Such as "0-3,8". Of more than three runs, the first two and the last."""
     held = np.flatnonzero(np.bincount(numbers))

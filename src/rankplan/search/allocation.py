@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
 from rankplan.errors import InputError
-from rankplan.hostlist import compress
+from rankplan.hostlist import some_hosts
 from rankplan.place.allocation import (
     allocated,
     of_sole_type,
@@ -30,8 +30,6 @@ from rankplan.spec.layout import Layout, Pins, RankOrder
 from rankplan.spec.placement import Ints, Placement
 from rankplan.spec.plan import FailureDomain, Outcome, PlacementRecord
 from rankplan.spec.value import Value
-
-_NAMES_SHOWN = 16
 
 
 class HostOrder(Value, frozen=True):
@@ -55,17 +53,13 @@ def request_of(job: Job, placement: Placement) -> Request:
     return replace(request, routes=routes, price=price)
 
 
-def _some(names: Sequence[str]) -> str:
-    return compress(names[:_NAMES_SHOWN]) + (" and more" if len(names) > _NAMES_SHOWN else "")
-
-
 def _host_order(order: Ints, placement: Placement, fabric: Fabric) -> HostOrder:
     nodes = [fabric.hardware.cluster.nodes[node] for node in order.tolist()]
     warnings = []
     if unknown := [node.name for node in nodes if not node.switches and len(nodes) > 1]:
         warnings.append(
             f"The fabric lacks the position of {counted(len(unknown), 'node')} "
-            f"({_some(unknown)}). Each counts as far from all others."
+            f"({some_hosts(unknown)}). Each counts as far from all others."
         )
     split = violations(placement, fabric)
     for axis, groups in Counter(each.axis for each in split).items():
@@ -73,7 +67,7 @@ def _host_order(order: Ints, placement: Placement, fabric: Fabric) -> HostOrder:
         total = counted(placement.layout.gpus // group_ranks(placement.layout, axis), "group")
         warnings.append(f"{axis.upper()} is split in {groups:,} of {total}. {first}")
     if idle := [node.name for node in nodes[len(placement.hosts) :]]:
-        warnings.append(f"{counted(len(idle), 'node')} with no rank come last: {_some(idle)}.")
+        warnings.append(f"{counted(len(idle), 'node')} with no rank come last: {some_hosts(idle)}.")
     return HostOrder(tuple(node.name for node in nodes), tuple(warnings))
 
 
@@ -140,7 +134,7 @@ def _ruled_out(hardware: Hardware, names: Sequence[str]) -> tuple[str, ...]:
     nodes = hardware.cluster.nodes
     out = {node.name for node in nodes} - {nodes[each.node].name for each in hardware.free}
     if got := [name for name in names if name in out]:
-        return (f"The plan left out {counted(len(got), 'node')} of these: {_some(got)}.",)
+        return (f"The plan left out {counted(len(got), 'node')} of these: {some_hosts(got)}.",)
     return ()
 
 

@@ -10,7 +10,7 @@ from rankplan.cost.fabric import build_fabric
 from rankplan.errors import InputError
 from rankplan.place.listed import seats_of
 from rankplan.place.repair import mend_serving, mend_training
-from rankplan.plural import counted
+from rankplan.plural import counted, listed
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.common import divisors
 from rankplan.search.serving.plan import plan_serving
@@ -32,9 +32,8 @@ MOST_BATCH_CHANGE = 0.1
 def _indices(hardware: Hardware, names: Sequence[str]) -> frozenset[int]:
     index = {node.name: at for at, node in enumerate(hardware.cluster.nodes)}
     if strangers := [name for name in names if name not in index]:
-        more = f" and {len(strangers) - 1:,} more" if len(strangers) > 1 else ""
         raise InputError(
-            f"{strangers[0]}{more}: not among the cluster's {counted(len(index), 'node')}",
+            f"{listed(strangers, 1)}: not among the cluster's {counted(len(index), 'node')}",
             place="--lost",
             remedy=f"Name nodes as the plan does, such as {next(iter(index))}.",
         )

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from rankplan.catalog import find_gpu
 from rankplan.errors import InputError
+from rankplan.hostlist import some_hosts
 from rankplan.plural import counted
 from rankplan.readers.hardware.figures import common_islands
 from rankplan.readers.hardware.gpu import GpuChoice
 from rankplan.readers.hardware.interior import Interior
-from rankplan.readers.hardware.notes import Notes, some_names
+from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.wording import show
 from rankplan.spec.cluster import Cluster, NodeType
 
@@ -44,7 +45,7 @@ def keep_alike(
     dropped = [at for at in free if cluster.nodes[at].type in faults] if faults else []
     if not dropped:
         return free, ()
-    names = some_names([cluster.nodes[at].name for at in dropped])
+    names = some_hosts([cluster.nodes[at].name for at in dropped])
     if len(dropped) == len(free):
         most = max(
             len(cluster.node_types[index or 0].gpus)

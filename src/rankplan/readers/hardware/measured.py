@@ -4,9 +4,9 @@ import math
 from typing import Literal
 
 from rankplan.catalog import find_gpu
+from rankplan.hostlist import some_hosts
 from rankplan.plural import counted
 from rankplan.readers.hardware.figures import Figures
-from rankplan.readers.hardware.notes import some_names
 from rankplan.readers.measurements.nccl_tests import Sweep
 from rankplan.spec.probe import Probe
 from rankplan.spec.value import Value
@@ -150,7 +150,7 @@ def probe_warnings(probe: Probe, file: str, machine: Machine) -> list[str]:
     for size, kind in ((1, "node"), (2, "link")):
         if slow := [each for each in probe.slow if len(each.hosts) == size]:
             worst = min(slow, key=lambda each: each.bandwidth_gb_s)
-            names = some_names(list(dict.fromkeys(host for each in slow for host in each.hosts)))
+            names = some_hosts(list(dict.fromkeys(host for each in slow for host in each.hosts)))
             warnings.append(
                 f"{file} found {counted(len(slow), f'slow {kind}')} ({names}): down to "
                 f"{worst.bandwidth_gb_s:.3g} GB/s where {worst.usual_gb_s:.3g} is usual. The plan "

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
-from rankplan.hostlist import expand
+from rankplan.hostlist import expand, some_hosts
 from rankplan.plural import counted
-from rankplan.readers.hardware.notes import Notes, some_names
-from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
+from rankplan.readers.hardware.notes import Notes
+from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, as_tuple
 from rankplan.readers.hardware.sources import Sources
 from rankplan.spec.cluster import Cluster, Node
 from rankplan.spec.value import Default
@@ -69,7 +69,7 @@ def _available_names(section: ClusterSection) -> list[str] | None:
     if section.available is None:
         return None
     try:
-        names = list(dict.fromkeys(expand(",".join(listed(section.available)))))
+        names = list(dict.fromkeys(expand(",".join(as_tuple(section.available)))))
     except InputError as error:
         raise InputError(error.problem, place="cluster.available", remedy=error.remedy) from None
     if not 1 <= len(names) <= MAX_NODES:
@@ -95,7 +95,7 @@ def _with_strangers(cluster: Cluster, names: list[str] | None) -> tuple[Cluster,
     nodes = cluster.nodes + tuple(Node(name, node_type) for name in strangers)
     warning = (
         f"cluster.available names {counted(len(strangers), 'node')} that the fabric lacks "
-        f"({some_names(strangers)}): position unknown, so counted as far from all others."
+        f"({some_hosts(strangers)}): position unknown, so counted as far from all others."
     )
     spelt = {_loosely(node.name): node.name for node in cluster.nodes}
     if twin := next((name for name in strangers if _loosely(name) in spelt), None):
@@ -127,7 +127,7 @@ def _inline(sources: Sources, count: int | None, names: list[str] | None) -> tup
     nodes = tuple([Node(f"node{number}", node_type) for number in range(count)])
     if names and (strangers := sorted(set(names).difference(node.name for node in nodes))):
         raise InputError(
-            f"{some_names(strangers)}: not among the cluster's {counted(count, 'node')}",
+            f"{some_hosts(strangers)}: not among the cluster's {counted(count, 'node')}",
             place="cluster.available",
             remedy=f"Choose from node0 to node{count - 1}, or remove the count of nodes.",
         )
@@ -145,9 +145,9 @@ def _free(cluster: Cluster, names: list[str] | None) -> tuple[Sequence[int], Not
         return asked, ()
     if len(down) == len(asked):
         raise InputError(
-            f"no node is free: the cluster's files mark {some_names(down)} as unavailable",
+            f"no node is free: the cluster's files mark {some_hosts(down)} as unavailable",
             place="cluster.available",
             remedy="Choose other nodes, or describe the cluster again once these are back.",
         )
-    warning = f"Left out {counted(len(down), 'node')} marked unavailable: {some_names(down)}."
+    warning = f"Left out {counted(len(down), 'node')} marked unavailable: {some_hosts(down)}."
     return [at for at in asked if nodes[at].available], (warning,)

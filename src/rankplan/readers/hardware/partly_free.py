@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from rankplan.errors import InputError
-from rankplan.hostlist import count, expand, format_cpu_list, parse_cpu_list
-from rankplan.readers.hardware.notes import some_names
+from rankplan.hostlist import count, expand, format_cpu_list, parse_cpu_list, some_hosts
 from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, MAX_NODES, ClusterSection
 from rankplan.readers.wording import show
 from rankplan.spec.cluster import Cluster
@@ -27,7 +26,7 @@ def listed_gpus(section: ClusterSection) -> dict[str, Gpus]:
         except InputError as error:
             raise InputError(error.problem, place=place, remedy=error.remedy) from None
         if repeated := [name for name in names if name in found]:
-            problem = f"{some_names(repeated)}: listed twice"
+            problem = f"{some_hosts(repeated)}: listed twice"
             raise InputError(problem, place=place, remedy="Give each node's GPUs in one entry.")
         found |= dict.fromkeys(names, gpus)
     return found
@@ -74,7 +73,7 @@ def free_nodes(
     known = {node.name for node in cluster.nodes}
     if strangers := [name for name in listed if name not in known]:
         raise InputError(
-            f"{some_names(strangers)}: not in the cluster",
+            f"{some_hosts(strangers)}: not in the cluster",
             place=_PLACE,
             remedy="Correct the names, or list the job's nodes in cluster.available.",
         )

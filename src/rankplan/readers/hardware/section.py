@@ -126,6 +126,6 @@ class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     ] = None
 
 
-def listed(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+def as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """The entries of a key that takes one string or several."""
     return (value,) if isinstance(value, str) else tuple(value or ())

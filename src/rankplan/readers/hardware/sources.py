@@ -7,7 +7,7 @@ from pathlib import Path
 from rankplan.catalog import System, find_gpu, find_system, systems
 from rankplan.errors import InputError
 from rankplan.readers.hardware.notes import suggestion
-from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, listed
+from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, as_tuple
 from rankplan.readers.measurements import read_measurement
 from rankplan.readers.measurements.nccl_tests import Sweep
 from rankplan.readers.topology import read_cluster, read_options, split_hosts
@@ -36,12 +36,12 @@ def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sour
             paths.append(_file(folder, section.base, base_place))
         else:
             raise _unknown_system(name, base_place)
-    paths += [_file(folder, name, "cluster.fabric") for name in listed(section.fabric)]
-    paths += [_file(folder, name, "cluster.node") for name in listed(section.node)]
+    paths += [_file(folder, name, "cluster.fabric") for name in as_tuple(section.fabric)]
+    paths += [_file(folder, name, "cluster.node") for name in as_tuple(section.node)]
     names = (
         _file(folder, section.host_names, "cluster.host_names")[1] if section.host_names else None
     )
-    options = read_options(listed(section.labels), listed(section.exclude), names)
+    options = read_options(as_tuple(section.labels), as_tuple(section.exclude), names)
     cluster = read_cluster(paths, options) if paths else Cluster()
     if section.fabric and not cluster.nodes:
         raise InputError(
@@ -55,7 +55,9 @@ def read_sources(section: ClusterSection, folder: Path, base_place: str) -> Sour
             place="cluster.node",
             remedy="Give the output of `nvidia-smi topo -m`; switches go under cluster.fabric.",
         )
-    logs = [_file(folder, name, "cluster.measurements")[1] for name in listed(section.measurements)]
+    logs = [
+        _file(folder, name, "cluster.measurements")[1] for name in as_tuple(section.measurements)
+    ]
     measured = tuple((path.name, read_measurement(path)) for path in logs)
     return Sources(cluster=cluster, system=system, preset_nodes=preset_nodes, measured=measured)
 

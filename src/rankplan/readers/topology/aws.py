@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.readers.located import place_at
 from rankplan.readers.text import unwrap_paste
 from rankplan.readers.topology import kubernetes
-from rankplan.readers.topology.fabric import MAX_TIERS, some
+from rankplan.readers.topology.fabric import MAX_TIERS
 from rankplan.readers.topology.kubernetes_objects import read_dump
 from rankplan.readers.topology.source import Source
 from rankplan.readers.topology.structured import decode_all, place_of
@@ -63,9 +64,9 @@ def parse(text: str, source: Source) -> Cluster:
     if pages[-1].next_token:
         warnings.append(f"{MORE_PAGES}, so instances may be missing: give the later pages too.")
     if names and (unmapped := [key for key in paths if key not in names]):
-        warnings.append(f"No host name is given for {some(unmapped)}, so the ids stand as names.")
+        warnings.append(f"No host name is given for {listed(unmapped)}, so the ids stand as names.")
     if unplaced := [names.get(key, key) for key, path in paths.items() if not path]:
-        warnings.append(f"The place of {some(unplaced)} is unknown: they list no NetworkNodes.")
+        warnings.append(f"The place of {listed(unplaced)} is unknown: they list no NetworkNodes.")
     return Cluster(nodes=_nodes(paths, names, text), warnings=tuple(warnings))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.spec.cluster import Cluster, Node
 
 MAX_TIERS = 16
@@ -41,7 +42,7 @@ def tree_cluster(switches: Mapping[str, Switch]) -> Cluster:
     roots = list(dict.fromkeys(node.switches[-1] for node in cluster.nodes if node.switches))
     if len(roots) > 1:
         warnings.append(
-            f"No switch joins {some(roots)}, so the distance between their nodes is unknown. "
+            f"No switch joins {listed(roots)}, so the distance between their nodes is unknown. "
             "Slurm keeps a job under one of them unless TopologyParam has TopoOptional."
         )
     return Cluster(nodes=cluster.nodes, warnings=(*cluster.warnings, *warnings))
@@ -62,22 +63,16 @@ def leaf_cluster(leaves: Sequence[Switch], paths: Mapping[str, tuple[str, ...]])
     warnings = []
     if repeats:
         warnings.append(
-            f"Nodes on more than one leaf are kept on the first: {some(list(repeats.values()))}."
+            f"Nodes on more than one leaf are kept on the first: {listed(list(repeats.values()))}."
         )
     if unplaced := [name for name, path in path_of.items() if not path]:
         warnings.append(
-            f"The place of {some(unplaced)} is unknown: their leaf is only a placeholder."
+            f"The place of {listed(unplaced)} is unknown: their leaf is only a placeholder."
         )
     if empty := [leaf.name for leaf in leaves if not leaf.nodes]:
-        warnings.append(f"Nothing is listed under {some(empty)}.")
+        warnings.append(f"Nothing is listed under {listed(empty)}.")
     nodes = tuple(Node(name, switches=path) for name, path in path_of.items())
     return Cluster(nodes=nodes, warnings=tuple(warnings))
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
 
 
 def _is_placeholder(name: str) -> bool:
@@ -158,7 +153,7 @@ def _add_tier(tier: Sequence[Switch], above: dict[str, str], void: set[str]) -> 
                 above[name] = joint
         if len({served[index] for index in group}) > 1:
             warnings.append(
-                f"{some(members)} share only some of their children and are taken as one switch, "
+                f"{listed(members)} share only some of their children and are taken as one switch, "
                 "so some nodes under them are farther apart than they seem."
             )
     return warnings

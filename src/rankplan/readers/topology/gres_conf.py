@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rankplan import hostlist
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.readers.topology import interior
-from rankplan.readers.topology.fabric import some
 from rankplan.readers.topology.slurm_config import CUT_SHORT, Statement, check_keys, statements
 from rankplan.readers.topology.slurm_switches import expand_lists
 from rankplan.readers.topology.source import Source
@@ -59,7 +59,7 @@ def parse(text: str, source: Source) -> Cluster:
         type_of[own] = types.setdefault(kind, len(types)) if kind else None
     nodes = tuple(Node(name, type=type_of[own]) for name, own in named.items())
     if None in type_of.values():
-        which = some([node.name for node in nodes if node.type is None]) or "the nodes"
+        which = listed([node.name for node in nodes if node.type is None]) or "the nodes"
         warnings.append(
             f"The GPUs of {which} are unknown: the file leaves them to AutoDetect or to "
             f"slurm.conf. {_INSTEAD}."
@@ -169,7 +169,7 @@ def _node_type(gpus: Sequence[_Gpu], warnings: list[str]) -> NodeType:
         )
     models = list(dict.fromkeys(gpu.line.settings.get("type", "").lower() for gpu in gpus))
     if len(models) > 1:
-        named = some([repr(model[:40]) for model in models])
+        named = listed([repr(model[:40]) for model in models])
         warnings.append(f"One node mixes the GPU types {named}, so its GPU type is unknown.")
     return NodeType(
         gpus=tuple(GpuSlot(index=index, cpus=gpu.cpus) for index, gpu in enumerate(gpus)),

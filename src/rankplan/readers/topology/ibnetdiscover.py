@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rankplan.errors import InputError
 from rankplan.hostlist import natural_key
+from rankplan.plural import listed
 from rankplan.readers.topology import ib_names
-from rankplan.readers.topology.fabric import some
 from rankplan.readers.topology.ib_dump import PORT_START, RECORD_START, Dump, read_dump
 from rankplan.readers.topology.ib_groups import Group, leaf_groups
 from rankplan.readers.topology.ib_tiers import Wiring, tiers
@@ -56,10 +56,10 @@ def parse(text: str, source: Source) -> Cluster:
     warnings += _storage_hints(shared, hosts, wiring)
     if managers:
         warnings.append(
-            f"Fabric managers, by their names, are marked unavailable: {_listed(managers)}."
+            f"Fabric managers, by their names, are marked unavailable: {_in_order(managers)}."
         )
     if len(roots := {path[-1] for path in paths}) > 1:
-        warnings.append(f"No switch joins {_listed(roots)}, so their distance is unknown.")
+        warnings.append(f"No switch joins {_in_order(roots)}, so their distance is unknown.")
     warnings += (
         [f"Line {untimed[0]} has no known speed, so bandwidth is not counted."]
         if untimed
@@ -104,7 +104,7 @@ def _host_names(dump: Dump, left_out: set[str]) -> tuple[dict[str, str], list[st
     if nameless := [repr(text[:64]) for key, text in adapters.items() if key not in host_of]:
         warnings.append(
             f"Adapters that name no host are left out ({len(nameless):,}): "
-            f"{_listed(set(nameless))}. Run rdma-ndd on their hosts to name them."
+            f"{_in_order(set(nameless))}. Run rdma-ndd on their hosts to name them."
         )
     if engines := len(kept) - len(adapters):
         warnings.append(f"SHARP aggregation nodes are not hosts and are left out ({engines:,}).")
@@ -149,25 +149,25 @@ def _cabling_warnings(
     groups: Sequence[Group], hosts: _Hosts, wiring: Wiring, rails: int
 ) -> Iterator[str]:
     short = [
-        f"{host} ({_listed(wiring.names[leaf] for leaf in missing)})"
+        f"{host} ({_in_order(wiring.names[leaf] for leaf in missing)})"
         for group in groups
         for host in group.hosts
         if (missing := group.leaves - hosts[host].keys())
     ]
     if short:
-        yield f"Hosts with a dead or missing rail stay in their leaf group: {_listed(short)}."
+        yield f"Hosts with a dead or missing rail stay in their leaf group: {_in_order(short)}."
     if odd := [
         min(wiring.names[leaf] for leaf in group.leaves)
         for group in groups
         if len(group.leaves) != rails
     ]:
-        yield f"The leaf groups of {_listed(odd)} differ from the usual count of rails, {rails}."
+        yield f"The leaf groups of {_in_order(odd)} differ from the usual count of rails, {rails}."
 
 
 def _speed_warnings(gbps: Mapping[str, float]) -> list[str]:
     usual = _commonest(gbps.values())
     slow = [host for host, rate in gbps.items() if rate < usual]
-    return [f"Hosts with less than the usual {usual:g} Gb/s: {_listed(slow)}."] if slow else []
+    return [f"Hosts with less than the usual {usual:g} Gb/s: {_in_order(slow)}."] if slow else []
 
 
 def _storage_hints(shared: set[str], hosts: _Hosts, wiring: Wiring) -> Iterator[str]:
@@ -175,14 +175,14 @@ def _storage_hints(shared: set[str], hosts: _Hosts, wiring: Wiring) -> Iterator[
     if shared:
         yield (
             f"Leaves that span several leaf groups are not counted as rails: "
-            f"{_listed(wiring.names[leaf] for leaf in shared)}. "
+            f"{_in_order(wiring.names[leaf] for leaf in shared)}. "
             f"They may be a storage fabric. {remedy}"
         )
         return
     used = {wiring.names[leaf] for leaves in hosts.values() for leaf in leaves}
     mixed = [host for host, leaves in hosts.items() if len(set(leaves.values())) > 1]
     if named := [name for name in (*used, *hosts) if ib_names.suggests_storage(name)]:
-        yield f"By the names of {_listed(named)}, a storage fabric may be present. {remedy}"
+        yield f"By the names of {_in_order(named)}, a storage fabric may be present. {remedy}"
     elif 2 * len(mixed) > len(hosts):
         yield f"Most hosts mix link speeds, so a storage fabric may be present. {remedy}"
 
@@ -192,5 +192,5 @@ def _commonest(values: Iterable[float]) -> float:
     return max(counts, key=lambda value: (counts[value], value))
 
 
-def _listed(names: Iterable[str]) -> str:
-    return some(sorted(names, key=natural_key))
+def _in_order(names: Iterable[str]) -> str:
+    return listed(sorted(names, key=natural_key))

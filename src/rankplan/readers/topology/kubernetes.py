@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.readers.topology import kubernetes_labels as schemes
-from rankplan.readers.topology.fabric import MAX_TIERS, some
+from rankplan.readers.topology.fabric import MAX_TIERS
 from rankplan.readers.topology.kubernetes_gpus import (
     Gpus,
     gpus_of,
@@ -82,7 +83,7 @@ def _levels(dump: Dump, text: str) -> tuple[str, ...] | None:
     if len(found) > 1:
         names = list(found.values())
         raise InputError(
-            f"the Topologies {some(names)} list different levels",
+            f"the Topologies {listed(names)} list different levels",
             place=place_of(text, names[1], key="name"),
             remedy="Keep only the one that the job's nodes use.",
         )
@@ -116,10 +117,10 @@ def _cluster(dump: Dump, given: tuple[str, ...], text: str) -> Cluster:
     if unplaced := [name for name, node in found.items() if not node.switches]:
         warnings.append(_unplaced(unplaced, keys))
     if failed := [node.name for node in nodes if has_failed_gpus(node)]:
-        warnings.append(f"Fewer GPUs are allocatable than are installed on {some(failed)}.")
+        warnings.append(f"Fewer GPUs are allocatable than are installed on {listed(failed)}.")
     warnings += _uncounted([node for node, kind in zip(nodes, gpus, strict=True) if kind is None])
     if dump.strays:
-        warnings.append(f"Left out, as their kind is not Node: {some(dump.strays)}.")
+        warnings.append(f"Left out, as their kind is not Node: {listed(dump.strays)}.")
     if dump.has_more_pages:
         warnings.append(f"The list has a continue token, so nodes may be missing: use {_COMMAND}.")
     return Cluster(
@@ -138,7 +139,7 @@ def _tier_keys(
     if wanted := [key for key in dict.fromkeys(given) if key not in schemes.HOST_LEVELS]:
         keys = schemes.keys_in_use(wanted, labels)
         absent = [key for key in wanted if key not in keys]
-        return keys, [f"No node has the label {some(absent)}."] if absent else []
+        return keys, [f"No node has the label {listed(absent)}."] if absent else []
     keys = schemes.best_scheme(labels)
     if keys or not domain:
         return keys, []
@@ -150,7 +151,7 @@ def _tier_keys(
 
 def _unplaced(names: Sequence[str], keys: schemes.Keys) -> str:
     if keys:
-        return f"The place of {some(names)} is unknown: they lack the label {keys[-1]}."
+        return f"The place of {listed(names)} is unknown: they lack the label {keys[-1]}."
     return (
         f"{NO_LABELS}, so the place of every node is unknown. "
         "If the site has labels of its own, name them or add its Kueue Topology."
@@ -182,8 +183,8 @@ def _uncounted(nodes: Sequence[KubeNode]) -> list[str]:
     if not products:
         return []
     return [
-        f"The labels name the GPU ({some(sorted(set(products.values())))}) on "
-        f"{some(list(products))}, but nothing gives its count: is the device plugin running? "
+        f"The labels name the GPU ({listed(sorted(set(products.values())))}) on "
+        f"{listed(list(products))}, but nothing gives its count: is the device plugin running? "
         "A job can set cluster.gpu and cluster.gpus_per_node."
     ]
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.readers.topology import scontrol_topology, slurm_switches
-from rankplan.readers.topology.fabric import some, tree_cluster
+from rankplan.readers.topology.fabric import tree_cluster
 from rankplan.readers.topology.slurm_config import (
     CUT_SHORT,
     INCLUDE,
@@ -81,7 +82,7 @@ def _cluster(text: str, source: Source) -> Cluster:
     if not cluster.nodes:
         raise lines[0].error("no line lists any nodes", "Add Nodes= to the leaves or blocks.")
     if commented:
-        note = f"The lines for {some(commented)} are commented out, and are not read."
+        note = f"The lines for {listed(commented)} are commented out, and are not read."
         return replace(cluster, warnings=(*cluster.warnings, note))
     return cluster
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
+from rankplan.plural import listed
 from rankplan.readers.documents import load_document
 from rankplan.readers.located import Document, KeyPath
 from rankplan.readers.topology import slurm_switches
-from rankplan.readers.topology.fabric import some, tree_cluster
+from rankplan.readers.topology.fabric import tree_cluster
 from rankplan.readers.topology.slurm_config import CUT_SHORT, Statement, check_keys
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
@@ -106,9 +107,9 @@ def parse(text: str, source: Source) -> Cluster:
         found = _topology(entry)
         if topologies.setdefault(found.name, found) is not found:
             raise entry.error(f"topology {found.name} is defined twice", "Rename one of them.")
-    listed = list(topologies.values())
-    chosen = next((each for each in listed if each.default), listed[0])
-    others = [each for each in listed if each is not chosen]
+    defined = list(topologies.values())
+    chosen = next((each for each in defined if each.default), defined[0])
+    others = [each for each in defined if each is not chosen]
     cluster = _cluster(chosen, others)
     if not cluster.nodes:
         raise chosen.body.error(
@@ -140,7 +141,7 @@ def _topology(entry: _Entry) -> _Topology:
 
 
 def _named(topologies: Sequence[_Topology]) -> str:
-    return some([f"{each.name} ({each.kind})" for each in topologies], limit=10)
+    return listed([f"{each.name} ({each.kind})" for each in topologies], 10)
 
 
 def _cluster(topology: _Topology, others: Sequence[_Topology]) -> Cluster:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from rankplan.hostlist import format_cpu_list, parse_cpu_list
 from rankplan.place.nics import crowded_gpus, ties_of
-from rankplan.plural import counted
-from rankplan.report.words import hostlist, listed
+from rankplan.plural import counted, listed
+from rankplan.report.words import hostlist
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
 from rankplan.spec.value import Value
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from rankplan.hostlist import compress, format_cpu_list
-from rankplan.plural import counted
+from rankplan.plural import counted, listed
 from rankplan.report.cluster.affinity import affinity_findings, names_by_type, not_judged
 from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
 from rankplan.report.screen import Line, Tone
-from rankplan.report.words import aligned, clip, hostlist, listed, printable
+from rankplan.report.words import aligned, clip, hostlist, printable
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster, NodeType
 
 _TREE_LINES = 40

@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from rankplan.hostlist import parse_cpu_list
-from rankplan.readers.hardware.notes import some_names
+from rankplan.hostlist import parse_cpu_list, some_hosts
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.hardware import Hardware
@@ -40,7 +39,7 @@ def gpu_order(ranks: Sequence[Rank], plan: Placement, hardware: Hardware) -> lis
     finding = Finding(
         code="gpu_order_permuted",
         severity="fault" if switched else "caution",
-        message=f"Ranks take the GPUs out of order on {some_names(odd)}: "
+        message=f"Ranks take the GPUs out of order on {some_hosts(odd)}: "
         f"{','.join(map(str, shown[odd[0]]))} on {odd[0]}. {harm}",
         line=hosts[odd[0]][0].line,
         fix="Set CUDA_DEVICE_ORDER=PCI_BUS_ID, and keep CUDA_VISIBLE_DEVICES ascending.",

@@ -6,10 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
+from rankplan.hostlist import some_hosts
 from rankplan.place.allocation import order_hosts
 from rankplan.place.boundaries import BOUNDED_AXES, group_ranks, violations
 from rankplan.plural import counted
-from rankplan.readers.hardware.notes import some_names
 from rankplan.report.violations import group_name
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.training.plan import plan_training
@@ -94,7 +94,7 @@ def _split(
         code="group_split",
         severity="caution" if fewest is None else "fault",
         message=f"{axis.upper()} is split in {len(groups):,} of {counted(total, 'group')}. "
-        f"{first.message} It is on {some_names(first.nodes)}. {verdict}",
+        f"{first.message} It is on {some_hosts(first.nodes)}. {verdict}",
         fix=None if fewest is None else _REORDER,
     )
 

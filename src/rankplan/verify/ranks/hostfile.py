@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankplan.errors import InputError
-from rankplan.hostlist import MAX_NAMES, expand
+from rankplan.hostlist import MAX_NAMES, expand, some_hosts
 from rankplan.plural import counted
-from rankplan.readers.hardware.notes import some_names
 from rankplan.spec.findings import Finding
 from rankplan.spec.layout import AXES
 from rankplan.spec.placement import Placement
@@ -78,7 +77,7 @@ def read_hostfile(text: str, plan: Placement, gpus_per_node: int) -> Seen:
         dealt = _filled(entries, plan.layout.gpus, gpus_per_node)
     used = {each.host for each in dealt}
     if idle := [host for host in lines_of if host not in used]:
-        message = f"The plan has no rank for {counted(len(idle), 'host')}: {some_names(idle)}."
+        message = f"The plan has no rank for {counted(len(idle), 'host')}: {some_hosts(idle)}."
         findings += (Finding(code="hosts_unused", severity="info", message=message),)
     ranks = [Rank(rank=at, host=each.host, line=each.line) for at, each in enumerate(dealt)]
     return Seen(ranks=ranks, findings=findings)
@@ -96,7 +95,7 @@ def _repeated(hosts: list[str], entries: list[Entry]) -> Finding:
     return Finding(
         code="host_repeated",
         severity="fault",
-        message=f"Listed more than once, among hosts that are listed once: {some_names(hosts)}.",
+        message=f"Listed more than once, among hosts that are listed once: {some_hosts(hosts)}.",
         line=[each.line for each in entries if each.host == hosts[0]][1],
         fix="List each host once, or once for each of its ranks.",
     )

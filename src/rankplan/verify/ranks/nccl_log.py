@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rankplan.hostlist import format_cpu_list
-from rankplan.readers.hardware.notes import some_names
+from rankplan.hostlist import format_cpu_list, some_hosts
 from rankplan.spec.findings import Finding
 from rankplan.spec.layout import Layout
 from rankplan.verify.ranks.seen import Rank, Seen
@@ -160,7 +159,7 @@ def _sockets(log: _Log, *, spans_nodes: bool) -> tuple[Finding, ...]:
     finding = Finding(
         code="socket_fallback",
         severity="fault" if crosses else "caution",
-        message=f"NCCL uses TCP sockets on {some_names(list(log.sockets))}. {cost} no RDMA, "
+        message=f"NCCL uses TCP sockets on {some_hosts(list(log.sockets))}. {cost} no RDMA, "
         "which the predictions do not allow for.",
         line=min(log.sockets.values()),
         fix="Check NCCL_IB_DISABLE, NCCL_IB_HCA and the network plugin, and that the job sees "

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from rankplan.hostlist import some_hosts
 from rankplan.place.allocation import allocated, of_sole_type
 from rankplan.plural import counted
-from rankplan.readers.hardware.notes import some_names
 from rankplan.spec.findings import Finding
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.placement import Placement
@@ -100,7 +100,7 @@ def with_hosts(
     strangers = [name for name in names if name not in index]
     found = []
     if busy := [name for name in names if name in index and index[name] not in free]:
-        message = f"The job does not have these hosts as available: {some_names(busy)}."
+        message = f"The job does not have these hosts as available: {some_hosts(busy)}."
         found.append(Finding(code="host_unavailable", severity="caution", message=message))
     wired = any(node.switches for node in nodes)
     if strangers:
@@ -117,7 +117,7 @@ def _strangers(names: Sequence[str], *, wired: bool) -> Finding:
     return Finding(
         code="unknown_host",
         severity="caution" if wired else "unknown",
-        message=f"The job's cluster lacks {counted(len(names), 'host')} ({some_names(names)}), "
+        message=f"The job's cluster lacks {counted(len(names), 'host')} ({some_hosts(names)}), "
         "whose place in the network is thus unknown.",
         fix="Check the names." if wired else "Give the job a cluster.fabric that names them.",
     )

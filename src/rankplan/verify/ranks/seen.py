@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rankplan.plural import listed
 from rankplan.spec.findings import Finding
 from rankplan.spec.value import Value
 
@@ -27,5 +28,4 @@ class Seen(Value, frozen=True, kw_only=True):
 
 
 def some_ranks(ranks: Sequence[int]) -> str:
-    rest = f" and {len(ranks) - _SHOWN:,} more" if len(ranks) > _SHOWN else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_SHOWN]))}{rest}"
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks, _SHOWN)}"
