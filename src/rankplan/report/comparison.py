@@ -26,7 +26,7 @@ def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
         for name, each in zip(names, shown, strict=True)
     ]
     header = list(rows[0]) if rows else ["Layout", "Verdict"]
-    figures = [name not in ("Layout", "Settings", "Range s", "Verdict") for name in header]
+    figures = [name not in ("Layout", "Settings", "Verdict") for name in header]
     return [header, *(list(row.values()) for row in rows)], figures
 
 

@@ -17,6 +17,12 @@ _CONSTRAINTS = {
     "tpot": "TPOT",
     "request_rate": "request rate",
 }
+_PARTS = {
+    "cuda_graphs": "CUDA graphs",
+    "non_torch": "NCCL and libraries",
+    "outside_share": "left unused",
+    "other_prefills": "others' prefills",
+}
 
 
 def constraint(code: str) -> str:
@@ -36,6 +42,12 @@ def binding(record: PlanRecord) -> str:
     """Empty when a layout is selected."""
     names = [constraint(code) for code in record.binding_constraints]
     return f"Binding constraint{'s' * (len(names) > 1)}: {'; '.join(names)}." if names else ""
+
+
+def remedies_lead(record: PlanRecord) -> str:
+    if record.remedies:
+        return "Each was planned again, and passes on its own."
+    return "No single change that was tried makes a layout pass."
 
 
 def subject(record: PlanRecord) -> str:
@@ -111,4 +123,6 @@ def shares(parts: dict[str, float]) -> list[tuple[str, float, float]]:
 
 
 def _part_name(key: str) -> str:
-    return " ".join(word.upper() if word in DEGREES else word for word in key.split("_"))
+    return _PARTS.get(key) or " ".join(
+        word.upper() if word in DEGREES else word for word in key.split("_")
+    )

@@ -62,11 +62,9 @@ def _decision(record: PlanRecord) -> Blocks:
         yield "Not approved for production: `rankplan approve` says what that takes."
     if record.selected is None:
         yield "## Remedies"
+        yield decision.remedies_lead(record)
         if record.remedies:
-            yield "Each was planned again, and passes on its own."
             yield bullets(remedy.message for remedy in record.remedies)
-        else:
-            yield "No single change that was tried makes a layout pass."
 
 
 def _violations(outcome: Outcome) -> Blocks:

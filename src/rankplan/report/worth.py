@@ -5,7 +5,7 @@ from rankplan.report.words import figure
 from rankplan.spec.layout import axis_name
 from rankplan.spec.plan import Loss, PlacementRecord, PlanRecord
 
-_ORDERS = {
+ORDERS = {
     "host_name": "host-name order",
     "topology_sort": "topology sort",
     "round_robin": "round robin",
@@ -17,7 +17,7 @@ _PARTS = {"gpu": "GPU", "node": "node", "leaf": "leaf"}
 def baseline_rows(placed: PlacementRecord) -> list[list[str]]:
     """The first row is the header."""
     rows = [["Order", "Step s", "MFU", "Split groups", "Leaves"]]
-    for key, name in _ORDERS.items():
+    for key, name in ORDERS.items():
         if each := placed.baselines.get(key):
             leaves = f"{each.leaves:,}" if each.leaves else figure(None)
             time, split = figure(each.step_time_s), f"{each.split_groups:,}"
@@ -28,7 +28,7 @@ def baseline_rows(placed: PlacementRecord) -> list[list[str]]:
 def baseline_items(placed: PlacementRecord) -> list[str]:
     """The other orders' step times."""
     rows = baseline_rows(placed)[1:]
-    return [f"{name} {time} s" for name, time, *_ in rows if name != _ORDERS["plan"]]
+    return [f"{name} {time} s" for name, time, *_ in rows if name != ORDERS["plan"]]
 
 
 def bottleneck(placed: PlacementRecord) -> str:

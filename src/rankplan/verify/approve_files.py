@@ -13,7 +13,7 @@ from rankplan.errors import InputError
 from rankplan.folder import KEPT_SUFFIX, MANIFEST, write_file
 from rankplan.readers.stored_plan import MAX_PLAN_BYTES, PLAN_FILE
 from rankplan.readers.text import read_text
-from rankplan.report.page import decision_page
+from rankplan.report import PAGES
 from rankplan.report.plan_json import plan_json
 from rankplan.spec.job import Serving
 from rankplan.spec.load_test import LoadTest
@@ -40,10 +40,10 @@ def unapproved(plan: Outcome) -> Outcome:
     return _with(plan, None, approval.load_test if cited else None)
 
 
-def page_beside(file: Path) -> str | None:
+def page_beside(file: Path, name: str = PAGE_FILE) -> str | None:
     """A plan under another name is a copy, and the page beside it is not its own."""
-    page = file.with_name(PAGE_FILE)
-    return read_text(page) if file.name == PLAN_FILE and page.is_file() else None
+    page = file.with_name(name)
+    return read_text(page, MAX_PLAN_BYTES) if file.name == PLAN_FILE and page.is_file() else None
 
 
 def record_approval(plan: Outcome, approval: Approval, file: Path) -> None:
@@ -51,13 +51,15 @@ def record_approval(plan: Outcome, approval: Approval, file: Path) -> None:
     approved = _with(plan, approval, approval.load_test)
     if approved.record == plan.record or not file.is_file():
         return
-    new = {file: plan_json(approved.record)}
-    if (page := page_beside(file)) is not None:
-        new = {file.with_name(PAGE_FILE): decision_page(approved)} | new
-    new = _manifest(file.with_name(MANIFEST), new) | new
-    if page is not None and page != decision_page(plan):  # the user's notes are not lost
-        names = (file.with_name(f"{PAGE_FILE}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
-        new = {next(name for name in names if not os.path.lexists(name)): page} | new
+    new, kept = {}, {}
+    for name, write in PAGES.items():
+        if (page := page_beside(file, name)) is not None:
+            new[file.with_name(name)] = write(approved)
+            if page != write(plan):  # the user's notes are not lost
+                spare = (file.with_name(f"{name}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
+                kept[next(path for path in spare if not os.path.lexists(path))] = page
+    new[file] = plan_json(approved.record)
+    new = kept | _manifest(file.with_name(MANIFEST), new) | new
     try:
         with ExitStack() as undo:
             for path, text in new.items():

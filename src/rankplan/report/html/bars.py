@@ -1,0 +1,114 @@
+"""Bar charts: where memory and time go, and what each link carries. Every bar has its figure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from markupsafe import Markup
+
+from rankplan.report import decision, worth
+from rankplan.report.html.markup import Content, badge, bullets, table, tag
+from rankplan.report.words import figure, rounded
+from rankplan.spec.plan import LinkLoad, PlanRecord, ServingCandidate, TrainingCandidate
+from rankplan.units import MS
+
+_COMPARED = ("plan", "host_name", "topology_sort")
+_LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "nic": "NIC", "uplink0": "Leaf uplink"}
+
+
+def _bar(label: Content, share: float, amount: Content, kind: str = "") -> Markup:
+    fill = tag(f"i.{kind}", style=f"width:{min(share, 1):.1%}")
+    return tag("tr", tag("th", label, scope="row"), tag("td.bar", fill), tag("td.amount", amount))
+
+
+def _parts(title: str, basis: str, parts: dict[str, float], unit: str, note: str) -> Markup:
+    shares = decision.shares(parts)
+    rows = (
+        _bar(name, share / shares[0][2], [f"{figure(size)} {unit}", tag("small", f"{share:.0%}")])
+        for name, size, share in shares
+    )
+    if basis == "measured":
+        note += " The total is measured, and the parts are estimates scaled to add up to it."
+    heading = tag("h3", title, " ", badge("measured" if basis == "measured" else "estimated"))
+    return tag("figure", heading, tag("table.bars", rows), tag("figcaption", note))
+
+
+def _training(shown: TrainingCandidate, gpu_gib: float) -> Iterator[Markup]:
+    peak = f"A peak of {figure(shown.memory_gib_per_gpu)} GiB, on a GPU of {figure(gpu_gib)}."
+    step = f"{figure(shown.step_time_s)} s in all. Traffic counts only while the step waits for it."
+    memory, time = shown.memory_breakdown_gib, shown.time_breakdown_s
+    yield _parts("Memory of the fullest rank", shown.memory_basis, memory, "GiB", peak)
+    yield _parts("Time of one step", shown.step_time_basis, time, "s", step)
+
+
+def _serving(shown: ServingCandidate, gpu_gib: float) -> Iterator[Markup]:
+    memory = shown.memory_breakdown_gib or {"weights": shown.weight_gib_per_gpu}
+    if len(memory) == 1:  # a model known only by its size
+        memory = memory | {"reserve": shown.reserve_gib}
+    whole = f"{figure(sum(memory.values()))} GiB, on a GPU of {figure(gpu_gib)}."
+    yield _parts("Memory of the fullest rank", "estimate", memory, "GiB", whole)
+    if parts := shown.tpot_breakdown_ms:
+        load = f"{rounded(shown.tpot_ms)} ms in all, at concurrency {shown.concurrency:,.0f}."
+        yield _parts("Time of one output token", "estimate", parts, "ms", load)
+
+
+def breakdowns(record: PlanRecord) -> Iterator[Markup]:
+    """Of the chosen layout or, to show what is in the way, of the nearest miss."""
+    if (shown := record.chosen or next(iter(record.candidates), None)) is None:
+        return
+    if record.chosen is None:
+        yield tag("p", f"Of the nearest miss, {shown.layout.label}.")
+    gpu_gib = record.assumptions.gpu_gib
+    if isinstance(shown, TrainingCandidate):
+        yield tag("div.pair", _training(shown, gpu_gib))
+    else:
+        yield tag("div.pair", _serving(shown, gpu_gib))
+
+
+def _link_name(kind: str) -> str:
+    return _LINKS.get(kind) or f"Uplink, tier {int(kind.removeprefix('uplink')) + 1}"
+
+
+def _link_bars(
+    loads: Mapping[str, Sequence[LinkLoad]], limits: Mapping[str, str], unit_s: float
+) -> Markup:
+    """`limits` is the kind of link that limits each order."""
+    found = {(order, each.kind): each for order in _COMPARED for each in loads[order]}
+    longest_s = max(each.busy_s for each in found.values()) or 1
+    unit, groups = "ms" if unit_s == MS else "s", []
+    for kind in sorted({kind for _, kind in found}, key=lambda k: (k not in ("nvlink", "pcie"), k)):
+        rows = [tag("tr", tag("th.link", _link_name(kind), colspan=3, scope="rowgroup"))]
+        for order in _COMPARED:
+            if (load := found.get((order, kind))) is None:
+                rows.append(_bar(worth.ORDERS[order], 0, "no traffic"))
+                continue
+            where = "" if kind in ("nvlink", "pcie") else f" on {load.link}"
+            amount = [
+                f"{figure(load.busy_s / unit_s)} {unit}",
+                tag("small", f"{load.gb:,.4g} GB{where}"),
+                [tag("strong.limit", "◀ bottleneck")] * (limits.get(order) == kind),
+            ]
+            rows.append(_bar(worth.ORDERS[order], load.busy_s / longest_s, amount, order))
+        groups.append(tag("tbody", rows))
+    return tag("table.bars.wide", groups)
+
+
+def link_load(record: PlanRecord) -> Iterator[Markup]:
+    placed = record.placement
+    lead = "How long the busiest link of each kind is in use during one {}, as estimates. {}"
+    if any(each.links for each in placed.baselines.values()):
+        loads = {order: each.links for order, each in placed.baselines.items()}
+        limits = {key: b.bottleneck.kind for key, b in placed.baselines.items() if b.bottleneck}
+        rule = "The bottleneck is the one that the step waits longest for: compute hides the rest."
+        yield tag("p.note", lead.format("step", rule))
+        yield _link_bars(loads, limits, 1)
+        yield table(worth.baseline_rows(placed), [False, True, True, True, True])
+    elif loads := placed.decode_links:
+        limits = {key: max(some, key=lambda load: load.busy_s).kind for key, some in loads.items()}
+        batch = f"Every replica decodes a batch of {record.assumptions.decode_batch:,}."
+        yield tag("p.note", lead.format("decode step", batch))
+        yield _link_bars(loads, limits, MS)
+    elif record.chosen:
+        alone = record.chosen.layout.replica_gpus == 1
+        yield tag("p", "No rank sends to another." if alone else "The model's sizes are unknown.")
+    bottleneck = worth.bottleneck(placed)
+    if remarks := [*[f"Bottleneck: {bottleneck}"] * bool(bottleneck), *worth.remarks(record)]:
+        yield bullets(remarks)

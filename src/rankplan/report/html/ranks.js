@@ -1,0 +1,118 @@
+// The cluster and its ranks, from the data that cluster_map.py writes. Nothing here touches the page.
+
+const data = JSON.parse(document.getElementById("map-data").textContent);
+const { degrees, order, domainRanks } = data.ranks ?? {};
+const EXPERT_AXES = ["expert_tp", "ep", "expert_dp"];
+const STAGE_AXES = ["tp", "cp", "dp"];
+
+const nodes = data.names.map((name, at) => {
+  const [switches, domain, free] = data.kinds[data.kindOfNode[at]];
+  return { name, at, switches, domain, free, rankOn: new Map(), strays: false };
+});
+const nodeOfRank = [];
+const gpuOfRank = [];
+data.ranks?.runNode.forEach((at, run) => {
+  for (let step = 0; step < data.ranks.runLength[run]; step++) {
+    const gpu = data.ranks.runGpu[run] + step;
+    nodes[at].rankOn.set(gpu, nodeOfRank.length);
+    nodeOfRank.push(nodes[at]);
+    gpuOfRank.push(gpu);
+  }
+});
+data.ranks?.strays.forEach((at) => (nodes[at].strays = true));
+
+function unfolded(number, axes) {
+  const position = {};
+  for (const axis of axes) {
+    position[axis] = number % degrees[axis];
+    number = Math.floor(number / degrees[axis]);
+  }
+  return position;
+}
+
+const folded = (position, axes) =>
+  axes.reduceRight((number, axis) => number * degrees[axis] + position[axis], 0);
+
+/** A rank's coordinates on the grid that has `axis`, and that grid's axes. */
+function onGrid(rank, axis) {
+  const dense = unfolded(rank, order);
+  if (!EXPERT_AXES.includes(axis)) return [dense, order];
+  const experts = unfolded(folded(dense, STAGE_AXES), EXPERT_AXES);
+  return [{ ...experts, pp: dense.pp }, [...EXPERT_AXES, "pp"]];
+}
+
+/** The ranks that differ from `rank` only along `axis`. */
+function peersOf(rank, axis) {
+  const [position, axes] = onGrid(rank, axis);
+  return Array.from({ length: degrees[axis] }, (_, step) => {
+    const peer = { ...position, [axis]: step };
+    if (axes === order) return folded(peer, order);
+    return folded({ ...unfolded(folded(peer, EXPERT_AXES), STAGE_AXES), pp: peer.pp }, order);
+  });
+}
+
+/** The number of a rank's group along an axis, of its stage, or of its failure domain. */
+function groupOf(rank, by) {
+  if (by === "failure") return Math.floor(rank / domainRanks);
+  const [position, axes] = onGrid(rank, by);
+  if (by === "stage") return position.pp;
+  return folded(position, axes.filter((axis) => axis !== by));
+}
+
+/** A small number for each rank. Groups that run side by side from one node share theirs. */
+function huesOf(groups) {
+  const firstNode = [];
+  groups.forEach((group, rank) => (firstNode[group] ??= nodeOfRank[rank]));
+  const span = groups.some((group, rank) => firstNode[group] !== nodeOfRank[rank]);
+  const seen = new Map();
+  const hueOfGroup = firstNode.map((node, group) => {
+    const key = span ? node : group;
+    return seen.get(key) ?? seen.set(key, seen.size).get(key);
+  });
+  return { hues: groups.map((group) => hueOfGroup[group]), shared: seen.size < firstNode.length };
+}
+
+function bindingOf(rank) {
+  const kind = data.ranks.bindings[data.ranks.bindingOfNode[nodeOfRank[rank].at]];
+  return kind.find((each) => each.gpu === gpuOfRank[rank]);
+}
+
+/** Switches from the top down, then NVLink domains that span nodes, then nodes. */
+function buildTree() {
+  const byName = new Intl.Collator("en", { numeric: true }).compare;
+  const branch = (name, parent) => ({ name, parent, branches: new Map(), own: [], nodes: [] });
+  const root = branch("", null);
+  const wired = nodes.some((node) => node.switches.length);
+  for (const node of nodes.toSorted((a, b) => byName(a.name, b.name))) {
+    const path = node.switches.toReversed();
+    if (wired && !path.length) path.push("switch unknown");
+    if (node.domain !== null) path.push(`NVLink domain ${node.domain}`);
+    node.parent = path.reduce((above, name) => {
+      if (!above.branches.has(name)) above.branches.set(name, branch(name, above));
+      return above.branches.get(name);
+    }, root);
+    node.parent.own.push(node);
+  }
+  // A long list folds into parts, so that no click draws more than a screen or two.
+  const MOST = 64;
+  function finish(above) {
+    above.branches = [...above.branches.values()].sort((a, b) => byName(a.name, b.name));
+    above.branches.forEach(finish);
+    for (const key of ["own", "branches"]) {
+      while (above[key].length > 2 * MOST) {
+        const members = above[key].splice(0);
+        for (let at = 0; at < members.length; at += MOST) {
+          const some = members.slice(at, at + MOST);
+          const part = { ...branch("", above), branches: [], [key]: some };
+          part.nodes = some.flatMap((each) => each.nodes ?? [each]);
+          part.name = `${some[0].name.split(" to ")[0]} to ${some.at(-1).name.split(" to ").at(-1)}`;
+          some.forEach((each) => (each.parent = part));
+          above.branches.push(part);
+        }
+      }
+    }
+    above.nodes = [...above.branches.flatMap((each) => each.nodes), ...above.own];
+  }
+  finish(root);
+  return root;
+}

@@ -1,0 +1,143 @@
+"""The pipeline's schedule, with equal stages and no time on the wire."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from rankplan.plural import counted
+from rankplan.report.html.markup import tag
+from rankplan.spec.job import Serving
+from rankplan.spec.plan import Outcome, TrainingCandidate
+
+MOST_PASSES = 4096  # that are drawn; a larger pipeline is drawn with fewer chunks, then stages
+WIDTH, MARGIN = 1100, 64
+
+
+class Pipeline(NamedTuple):
+    stages: int
+    chunks: int
+    micro_batches: int
+    backward: int  # its time over a forward pass's; 0 in serving
+
+
+class Pass(NamedTuple):
+    stage: int
+    chunk: int
+    micro_batch: int
+    backward: bool
+
+
+def _turns(pipeline: Pipeline, stage: int) -> list[Pass]:
+    """One stage's passes in the order of (interleaved) 1F1B (arXiv:2104.04473)."""
+    stages, chunks, micro_batches, _ = pipeline
+    forward, backward = [], []
+    for turn in range(chunks * micro_batches):
+        chunk, batch = turn // stages % chunks, turn // (stages * chunks) * stages + turn % stages
+        forward.append(Pass(stage, chunk, batch, False))
+        backward.append(Pass(stage, chunks - 1 - chunk, batch, True))
+    if not pipeline.backward:
+        return forward
+    behind = stages - 1 - stage
+    warm_up = min(behind if chunks == 1 else 2 * behind + (chunks - 1) * stages, len(forward))
+    steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
+    return forward[:warm_up] + steady + backward[len(backward) - warm_up :]
+
+
+def _waits_for(each: Pass, pipeline: Pipeline) -> Pass | None:
+    step = each.chunk * pipeline.stages + each.stage + (1 if each.backward else -1)
+    if step == pipeline.stages * pipeline.chunks:
+        return each._replace(backward=False)
+    chunk, stage = divmod(step, pipeline.stages)
+    return Pass(stage, chunk, each.micro_batch, each.backward) if step >= 0 else None
+
+
+def end_times(pipeline: Pipeline) -> dict[Pass, int]:
+    """Each pass starts as soon as its stage and its input are ready. A forward one takes 1."""
+    queues = [_turns(pipeline, stage)[::-1] for stage in range(pipeline.stages)]
+    ends: dict[Pass | None, int] = {None: 0}
+    clocks, awake = [0] * pipeline.stages, [0]
+    while awake:
+        queue = queues[stage := awake.pop()]
+        while queue and (ready := ends.get(_waits_for(queue[-1], pipeline))) is not None:
+            each = queue.pop()
+            took = pipeline.backward if each.backward else 1
+            clocks[stage] = ends[each] = max(clocks[stage], ready) + took
+            awake.append((stage + (-1 if each.backward else 1)) % pipeline.stages)
+    return {each: end for each, end in ends.items() if each}
+
+
+def _drawable(real: Pipeline) -> Pipeline:
+    """More micro-batches only lengthen the middle."""
+    stages = min(real.stages, int((MOST_PASSES / 2) ** 0.5))
+    chunks = min(real.chunks, max(MOST_PASSES // (2 * stages**2), 1))
+    rounds = min(max(24 // (stages * chunks), 2), MOST_PASSES // (2 * stages**2))
+    micro_batches = min(real.micro_batches, rounds * stages)
+    if chunks > 1:
+        micro_batches = max(micro_batches // stages, 1) * stages
+    return Pipeline(stages, chunks, micro_batches, real.backward)
+
+
+def _drawing(pipeline: Pipeline, ends: dict[Pass, int]) -> Markup:
+    stages, unit = pipeline.stages, (WIDTH - MARGIN) / max(ends.values())
+    row = max(min(26, 360 // stages), 8)
+    gap, numbers = min(unit / 6, 1.5), []
+    shapes: dict[str, list[str]] = {}
+    for each, end in ends.items():
+        length = unit * (pipeline.backward if each.backward else 1)
+        left, top = MARGIN + end * unit - length, each.stage * row
+        kind = ("backward" if each.backward else "forward") + ".odd" * (each.chunk % 2)
+        wide = f"{length - gap:.1f}"
+        shapes.setdefault(kind, []).append(f"M{left:.1f} {top + 1}h{wide}v{row - 2}h-{wide}z")
+        if unit >= 13 and row >= 14:
+            middle = {"x": left + (length - gap) / 2, "y": top + row / 2}
+            numbers.append(tag(f"text.on-{kind}", str(each.micro_batch + 1), **middle))
+    labelled = range(0, stages, -(-14 // row))
+    stripes = tag("path.stripe", d="M0 6 6 0")
+    return tag(
+        "svg.schedule",
+        tag("pattern", stripes, id="idle", width=6, height=6, patternUnits="userSpaceOnUse"),
+        tag("rect", x=MARGIN, width=WIDTH - MARGIN, height=stages * row, fill="url(#idle)"),
+        (tag(f"path.{kind}", d="".join(paths)) for kind, paths in shapes.items()),
+        numbers,
+        (tag("text.end", f"stage {s}", x=MARGIN - 6, y=s * row + row / 2) for s in labelled),
+        viewBox=f"0 -4 {WIDTH} {stages * row + 8}",
+        role="img",
+        aria_label="The passes of each pipeline stage over time",
+    )
+
+
+def _caption(real: Pipeline, drawn: Pipeline, ends: dict[Pass, int]) -> str:
+    text = "Time runs to the right, with equal stages and no time on the wire."
+    if drawn.chunks > 1:
+        text += " Shades alternate from one virtual stage to the next."
+    if drawn == real:
+        return text
+    names = ("stages", "virtual stages", "micro-batches")
+    sizes = zip(drawn, real, names, strict=False)
+    cut = " and ".join(f"{few:,} of {all_:,} {name}" for few, all_, name in sizes if few != all_)
+    idle = 1 - drawn.chunks * drawn.micro_batches * (1 + drawn.backward) / max(ends.values())
+    return f"{text} It is drawn with {cut}, which makes its bubble {idle:.0%}."
+
+
+def pipeline(outcome: Outcome) -> Iterator[Markup]:
+    chosen, workload = outcome.record.chosen, outcome.job.workload
+    if chosen is None:
+        return
+    if chosen.pp == 1:
+        yield tag("p", "There is one stage, and so no bubble.")
+        return
+    if isinstance(workload, Serving):
+        real = Pipeline(chosen.pp, 1, workload.micro_batches, 0)
+        bubble = f"{(chosen.pp - 1) / (workload.micro_batches + chosen.pp - 1):.1%} of a prefill"
+    else:
+        assert isinstance(chosen, TrainingCandidate)
+        count = workload.global_batch // (chosen.dp * chosen.micro_batch)
+        real = Pipeline(chosen.pp, chosen.virtual_stages, count, 2 + (chosen.recompute == "full"))
+        bubble = f"{chosen.time_breakdown_s['bubble'] / chosen.step_time_s:.1%} of a step"
+    batches = counted(real.micro_batches, "micro-batch", "micro-batches")
+    yield tag("p", f"{chosen.pp} stages take {batches}. The bubble is an estimated {bubble}.")
+    ends = end_times(drawn := _drawable(real))
+    kinds = ("forward", "backward", "bubble") if real.backward else ("forward", "bubble")
+    key = tag("p.key", (tag("span", tag(f"i.{kind}"), kind) for kind in kinds))
+    yield tag("figure", key, _drawing(drawn, ends), tag("figcaption", _caption(real, drawn, ends)))
