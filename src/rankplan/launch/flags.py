@@ -1,9 +1,14 @@
-"""Where the plan's flags meet the user's own."""
+"""Where the plan's flags and variables meet the user's own."""
 
 from collections.abc import Iterable, Mapping
 
 from rankplan.errors import InputError
-from rankplan.launch.program import Flag, InFolder
+from rankplan.launch.program import Environment, Flag, InFolder
+from rankplan.spec.job import Launch
+from rankplan.spec.model import Model
+
+# For each flag that would undo the plan, the layout key that does its work.
+LayoutFlags = Mapping[str, str | None]
 
 
 def flag(name: str, *values: object, rivals: tuple[str, ...] = ()) -> Flag:
@@ -22,8 +27,16 @@ def not_overridden(flags: Iterable[Flag], command: Iterable[str]) -> tuple[Flag,
     return tuple(each for each in flags if given.isdisjoint((each.name, *each.rivals)))
 
 
-def refuse_layout_flags(command: Iterable[str], pins: Mapping[str, str | None]) -> None:
-    """`pins` gives, for each flag that would undo the plan, the layout key that does its work."""
+def environment(planned: Mapping[str, str], launch: Launch) -> Environment:
+    """`launch.env` wins."""
+    return tuple({**planned, **dict(launch.env)}.items())
+
+
+def layout_flags(model: Model, always: LayoutFlags, with_experts: LayoutFlags) -> LayoutFlags:
+    return {**always, **with_experts} if model.shape and model.shape.experts else always
+
+
+def refuse_layout_flags(command: Iterable[str], pins: LayoutFlags) -> None:
     for name in map(flag_name, command):
         if name in pins:
             pin = f", and pin layout.{pins[name]} to choose it yourself" if pins[name] else ""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankplan.hostlist import check_host_name, natural_key
 from rankplan.launch.program import Environment, Host, Program, TrainingRun
 from rankplan.spec.job import Launch
-from rankplan.spec.placement import Binding
+from rankplan.spec.placement import Binding, Placement
 from rankplan.spec.plan import Outcome
 
 # Column titles and IP interfaces. As an exact list they would match nothing, and NCCL would
@@ -14,6 +14,12 @@ from rankplan.spec.plan import Outcome
 _NOT_AN_RDMA_DEVICE = re.compile(
     r"NIC\d+|(eth|ib|bond)\d+|en[opsP].*|hsi\d+|[0-9a-f]{4}:[0-9a-f:.]+"
 )
+
+
+def placement_of(outcome: Outcome) -> Placement:
+    if outcome.placement is None:
+        raise TypeError("a launch needs a placement")
+    return outcome.placement
 
 
 def bindings_by_host(outcome: Outcome) -> dict[str, tuple[Binding, ...]]:
@@ -42,14 +48,8 @@ def node_environment(
 
 
 def training_run(
-    outcome: Outcome,
-    program: Program,
-    launch: Launch,
-    layout: str,
-    files: tuple[tuple[str, str], ...] = (),
+    outcome: Outcome, program: Program, launch: Launch, files: tuple[tuple[str, str], ...] = ()
 ) -> TrainingRun:
-    if outcome.placement is None:
-        raise TypeError("a launch needs a placement")
     bindings = bindings_by_host(outcome)
     alike: dict[int, Host] = {}  # such hosts mostly share one tuple of bindings
     hosts = []
@@ -58,12 +58,9 @@ def training_run(
             alike[id(used)] = describe_host(name, used, launch, alone=len(bindings) == 1)
         hosts.append(Host(check_host_name(name), alike[id(used)].gpus, alike[id(used)].env))
     return TrainingRun(
-        layout=layout,
-        degrees=outcome.placement.layout,
-        order=outcome.placement.order,
+        layout=placement_of(outcome).layout.label,
         program=program,
         hosts=tuple(hosts),
-        gpus_per_node=outcome.job.hardware.gpus_per_node,
         outcome=outcome,
         files=files,
     )

@@ -1,6 +1,5 @@
 """What frameworks hand to launchers. Nothing here is quoted or knows how it will be started."""
 
-from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
 
@@ -65,11 +64,8 @@ class TrainingRun(Value, frozen=True, kw_only=True):
     """One program, started once for each GPU."""
 
     layout: str  # for people
-    degrees: Layout
-    order: RankOrder
     program: Program
     hosts: tuple[Host, ...]  # in rank order
-    gpus_per_node: int  # of a whole node, used or not
     outcome: Outcome
     files: tuple[tuple[str, str], ...] = ()  # the framework's own, by name and text
 

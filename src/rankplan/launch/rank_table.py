@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from rankplan.launch.hosts import node_environment
+from rankplan.launch.hosts import node_environment, placement_of
 from rankplan.launch.program import SHIM, TABLE, Environment, TrainingRun
 from rankplan.shim import TABLE_TITLE
 from rankplan.spec.placement import Binding
@@ -25,9 +25,7 @@ def rank_files(run: TrainingRun) -> dict[str, str]:
 
 
 def rank_table(outcome: Outcome) -> str:
-    placement, names = outcome.placement, outcome.record.placement.hosts
-    if placement is None:
-        raise TypeError("a rank table needs a placement")
+    placement, names = placement_of(outcome), outcome.record.placement.hosts
     # Hosts that are alike mostly share one tuple, whose id is far cheaper to hash.
     kinds: dict[_Node, int] = {}
     distinct = {id(node): node for node in outcome.bindings}

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
+from rankplan.launch.flags import environment, flag, flag_name, not_overridden, refuse_layout_flags
 from rankplan.launch.frameworks.training import (
     chosen_candidate,
     micro_batches,
     require_command,
     require_precision,
-    settings_environment,
+    script_settings,
 )
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, InFolder, Program, TrainingRun
@@ -53,12 +53,12 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         words=launch.command,
         flags=not_overridden(flags, launch.command),
         layout_flags=tuple(_MEGATRON_LAYOUT_FLAGS) if megatron else (),
-        env=settings_environment(chosen, training, launch),
+        env=environment(script_settings(chosen, training), launch),
     )
     # AutoTP knows nothing of pipelines.
     auto_tp = chosen.tp > 1 and chosen.pp == 1 and not megatron
     text = json.dumps(_config(chosen, training, auto_tp=auto_tp), indent=2) + "\n"
-    return training_run(outcome, program, launch, chosen.layout.label, ((_CONFIG.name, text),))
+    return training_run(outcome, program, launch, ((_CONFIG.name, text),))
 
 
 def _runs_megatron(launch: Launch) -> bool:

@@ -1,9 +1,10 @@
 """A script of the user's own over PyTorch's FSDP. It reads the plan from its environment."""
 
+from rankplan.launch.flags import environment
 from rankplan.launch.frameworks.training import (
     chosen_candidate,
     require_command,
-    settings_environment,
+    script_settings,
     state_copies,
 )
 from rankplan.launch.hosts import training_run
@@ -35,6 +36,6 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         words=launch.command,
         flags=(),
         layout_flags=(),
-        env=tuple((sharding | dict(settings_environment(chosen, training, launch))).items()),
+        env=environment(sharding | script_settings(chosen, training), launch),
     )
-    return training_run(outcome, program, launch, chosen.layout.label)
+    return training_run(outcome, program, launch)

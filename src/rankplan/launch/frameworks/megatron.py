@@ -6,9 +6,20 @@ import numpy as np
 
 from rankplan.cost.training.case import Layouts, case_of
 from rankplan.cost.training.experts import overlaps_experts
-from rankplan.launch.flags import flag, not_overridden, refuse_layout_flags
+from rankplan.launch.flags import (
+    environment,
+    flag,
+    layout_flags,
+    not_overridden,
+    refuse_layout_flags,
+)
 from rankplan.launch.frameworks.megatron_model import model_flags
-from rankplan.launch.frameworks.training import chunk_layers, require_command, state_copies
+from rankplan.launch.frameworks.training import (
+    chosen_candidate,
+    chunk_layers,
+    require_command,
+    state_copies,
+)
 from rankplan.launch.hosts import training_run
 from rankplan.launch.program import Flag, Program, TrainingRun
 from rankplan.spec.frameworks import DP_OUTERMOST
@@ -59,21 +70,17 @@ _EXPERT_FLAGS = {
 }
 
 
-def _layout_flags(model: Model) -> dict[str, str | None]:
-    return _LAYOUT_FLAGS | _EXPERT_FLAGS if model.shape and model.shape.experts else _LAYOUT_FLAGS
-
-
 def check(model: Model, training: Training, launch: Launch) -> None:
     require_command(launch)
-    refuse_layout_flags(launch.command, _layout_flags(model))
+    refuse_layout_flags(launch.command, layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS))
 
 
 def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRun:
-    chosen, model = outcome.record.chosen, outcome.job.model
-    if not isinstance(chosen, TrainingCandidate) or model.shape is None:
-        raise TypeError("a training launch needs a training candidate and the model's shape")
+    chosen, model = chosen_candidate(outcome), outcome.job.model
+    if model.shape is None:
+        raise TypeError("a training launch needs the model's shape")
     generation = outcome.job.hardware.gpu.generation
-    hidden = np.any(overlaps_experts(case_of(outcome.job, training), Layouts.of(chosen.layout)))
+    overlapped = np.any(overlaps_experts(case_of(outcome.job, training), Layouts.of(chosen.layout)))
     flags = (
         *_degrees(chosen),
         *(_experts(chosen, generation) if model.shape.experts else ()),
@@ -82,7 +89,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         # Without it FP8 weights come on top of the 16-bit ones, which the plan does not count.
         *[flag("--fp8-param-gather")] * (training.precision == "fp8" and chosen.zero > 0),
         *_overlap(chosen, training, model.shape),
-        *([flag("--overlap-moe-expert-parallel-comm")] if hidden else []),
+        *([flag("--overlap-moe-expert-parallel-comm")] if overlapped else []),
         flag("--global-batch-size", training.global_batch, rivals=("--step-batch-size-schedule",)),
         flag("--seq-length", training.sequence_length),
         flag("--max-position-embeddings", max(training.sequence_length, model.max_context or 0)),
@@ -94,17 +101,17 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
     fsdp = chosen.zero in _FSDP_STRATEGIES
     one_queue = chosen.tp * chosen.cp > 1 and generation != "blackwell"
     env = {_CONNECTIONS: "1"} if one_queue and not fsdp else {}
-    if hidden:  # which lifts that assertion: one queue would run the two micro-batches in turn
+    if overlapped:  # which lifts that assertion: one queue would run the two micro-batches in turn
         env = {_CONNECTIONS: "32"}
     program = Program(
         checked_against=CHECKED_AGAINST,
         words=launch.command,
         flags=not_overridden(flags, launch.command),
-        layout_flags=tuple(_layout_flags(model)),
-        env=tuple((env | dict(launch.env)).items()),
+        layout_flags=tuple(layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS)),
+        env=environment(env, launch),
         unset=(_CONNECTIONS,) if fsdp else (),
     )
-    return training_run(outcome, program, launch, chosen.layout.label)
+    return training_run(outcome, program, launch)
 
 
 def pipeline_layout(stage_layers: Sequence[int], virtual_stages: int) -> str:

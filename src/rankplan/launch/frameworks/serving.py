@@ -1,17 +1,18 @@
 """What the serving engines share: a server for each replica and node, its ports and its model."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from rankplan.cost.serving.engines import memory_share
+from rankplan.cost.serving.engines import activation_bytes, memory_share
+from rankplan.cost.serving.experts import dispatches
 from rankplan.errors import InputError
 from rankplan.launch.flags import flag, flag_name
-from rankplan.launch.hosts import bindings_by_host, describe_host
+from rankplan.launch.hosts import bindings_by_host, describe_host, placement_of
 from rankplan.launch.program import LEADER, NODE_RANK, Flag, Program, Replica, Server, Variable
 from rankplan.spec.job import Launch, Serving
-from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model
 from rankplan.spec.placement import Binding
 from rankplan.spec.plan import Outcome
@@ -33,12 +34,6 @@ class Seat(Value, frozen=True, kw_only=True):
     node_rank: str | Variable = NODE_RANK
     leader: str | Variable = LEADER
     bindings: tuple[Binding, ...] = ()  # empty where a scheduler will choose the GPUs
-
-
-def placed_layout(outcome: Outcome) -> Layout:
-    if outcome.placement is None:
-        raise TypeError("a launch needs a placement")
-    return outcome.placement.layout
 
 
 def replicas(
@@ -70,7 +65,7 @@ def replicas(
             servers.append(Server(host, program(seat)))
         replica = Replica(
             index=domain.replica,
-            layout=placed_layout(outcome).label,
+            layout=placement_of(outcome).layout.label,
             port=head.port,
             rendezvous_port=head.rendezvous_port,
             servers=tuple(servers),
@@ -99,8 +94,23 @@ def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:
     return slots
 
 
-def has_experts(model: Model) -> bool:
-    return bool(model.shape and model.shape.experts)
+def predates(serving: Serving, release: tuple[int, int, int]) -> bool:
+    """A version that is not given, or is no release number, stands for a current one."""
+    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", serving.engine_version or "")
+    return found is not None and tuple(int(part or 0) for part in found.groups()) < release
+
+
+def wants_deepep(outcome: Outcome, serving: Serving) -> bool:
+    """Whether the estimates assume all-to-all kernels, and DeepEP has some for this plan."""
+    shape, layout = outcome.job.model.shape, placement_of(outcome).layout
+    return bool(
+        shape
+        and shape.experts
+        and dispatches(shape.experts, layout)
+        and layout.degree("expert_tp") == 1  # SGLang would raise EP to all of its ranks
+        and outcome.job.hardware.gpu.generation in ("hopper", "blackwell")
+        and serving.precision in ("bf16", "fp8")
+    )
 
 
 def split_port(command: Sequence[str], default: int) -> tuple[tuple[str, ...], int]:
@@ -133,8 +143,7 @@ def model_source(
 
 
 def kv_dtype(serving: Serving, known: Mapping[Precision, str], engine: str) -> str:
-    activation_bytes = max(2, BYTES_PER_VALUE[serving.precision])
-    if BYTES_PER_VALUE[serving.kv_precision] == activation_bytes:
+    if BYTES_PER_VALUE[serving.kv_precision] == activation_bytes(serving):
         return "auto"
     if serving.kv_precision not in known:
         raise InputError(
@@ -149,7 +158,7 @@ def assumed_share(outcome: Outcome, serving: Serving) -> float | None:
     """The engine's memory setting, if the plan rests on one. Defaults change between releases."""
     if outcome.job.model.shape is None and serving.memory_utilization is None:
         return None
-    return memory_share(serving, placed_layout(outcome), outcome.job.hardware.gpu)
+    return memory_share(serving, placement_of(outcome).layout, outcome.job.hardware.gpu)
 
 
 def longest_request(serving: Serving) -> int:

@@ -1,24 +1,31 @@
 """SGLang's arguments, as sglang/srt/arg_groups/ reads them. Each replica is its own server."""
 
-import re
 from collections.abc import Iterator
 
 from rankplan.cost.serving.engines import sglang_working_gib
 from rankplan.errors import InputError
-from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
+from rankplan.launch.flags import (
+    environment,
+    flag,
+    flag_name,
+    layout_flags,
+    not_overridden,
+    refuse_layout_flags,
+)
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
     assumed_share,
     beyond_context,
-    has_experts,
     kv_dtype,
     longest_request,
     model_source,
-    placed_layout,
+    predates,
     replicas,
     split_port,
+    wants_deepep,
 )
+from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import RENDEZVOUS, Flag, Program, Replica, Word
 from rankplan.spec.job import Launch, Serving
 from rankplan.spec.layout import Layout
@@ -33,6 +40,8 @@ _PROMPT_MARGIN_TOKENS = 6  # the longest prompt is this much shorter than the co
 _PORTS_OF_ATTENTION_DP = 16  # it derives some from --dist-init-addr, up to 13 above that port
 # The first releases that are known to read these.
 _DP_LM_HEAD, _EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 4, 10), (0, 5, 0), (0, 5, 22)
+_DEEPEP: dict[Precision, tuple[int, int, int]] = {"fp8": (0, 5, 0), "bf16": (0, 5, 20)}
+_DEEPEP_TOKENS = 128  # what one rank may send in a decode step
 _KV_DTYPES: dict[Precision, str] = {"bf16": "bfloat16", "fp8": "fp8_e4m3"}
 _LAYOUT_FLAGS = {
     "--tp": "tp",
@@ -66,24 +75,21 @@ _EXPERT_FLAGS = {
 }
 
 
-def _layout_flags(model: Model) -> dict[str, str | None]:
-    return _LAYOUT_FLAGS | (_EXPERT_FLAGS if has_experts(model) else {})
-
-
 def check(model: Model, serving: Serving, launch: Launch) -> None:
-    refuse_layout_flags(launch.command, _layout_flags(model))
+    refuse_layout_flags(launch.command, layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS))
     split_port(launch.command, _FIRST_PORT)
     kv_dtype(serving, _KV_DTYPES, "SGLang")
 
 
 def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replica, ...]:
-    model, layout = outcome.job.model, placed_layout(outcome)
+    model, layout = outcome.job.model, placement_of(outcome).layout
     command, first_port = split_port(launch.command, _FIRST_PORT)
     words, revision = _with_model(command, model, serving, launch)
     common = (
         *revision,
         *_degrees(layout),
         *_experts(model, serving, layout),
+        *_deepep(outcome, serving, layout),
         *_precisions(model, serving),
         flag("--context-length", _context_tokens(model, serving)),
         *_static_memory(outcome, serving),
@@ -100,9 +106,9 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
             checked_against=CHECKED_AGAINST,
             words=(*words, *_nodes(seat, layout)),
             flags=not_overridden((*common, *ports), command),
-            layout_flags=(*_layout_flags(model), "--port"),
+            layout_flags=(*layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS), "--port"),
             numa_flags=not_overridden(_numa(seat), command),
-            env=tuple((env | dict(launch.env)).items()),
+            env=environment(env, launch),
         )
 
     ports_each = _PORTS_OF_ATTENTION_DP if layout.attention_dp > 1 else 1
@@ -124,8 +130,7 @@ def _with_model(
 
 
 def _degrees(layout: Layout) -> Iterator[Flag]:
-    # Attention's CP and DP, and EP, are carved out of this group.
-    yield flag("--tp-size", layout.tp * layout.cp * layout.attention_dp)
+    yield flag("--tp-size", _tp_size(layout))
     yield flag("--pp-size", layout.pp)
     if layout.cp > 1:
         yield flag("--attn-cp-size", layout.cp)
@@ -133,31 +138,42 @@ def _degrees(layout: Layout) -> Iterator[Flag]:
         yield flag("--cp-strategy", "zigzag")
 
 
-def _predates(serving: Serving, release: tuple[int, int, int]) -> bool:
-    """A version that is not given, or is no release number, stands for a current one."""
-    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", serving.engine_version or "")
-    return found is not None and tuple(int(part or 0) for part in found.groups()) < release
+def _tp_size(layout: Layout) -> int:
+    """Attention's CP and DP, and EP, are carved out of this group."""
+    return layout.tp * layout.cp * layout.attention_dp
 
 
 def _experts(model: Model, serving: Serving, layout: Layout) -> Iterator[Flag]:
     if layout.degree("ep") > 1:
         yield flag("--ep-size", layout.ep)
-        if _predates(serving, _EP_SIZE_ALONE):
+        if predates(serving, _EP_SIZE_ALONE):
             _check_whole_experts(serving, layout)
             yield flag("--enable-ep-moe")
     if layout.attention_dp == 1:
         return
-    if _predates(serving, _ATTN_DP_SIZE):
+    if predates(serving, _ATTN_DP_SIZE):
         yield flag("--dp-size", layout.attention_dp)
         yield flag("--enable-dp-attention")
     else:
         yield flag("--attn-dp-size", layout.attention_dp)
-    if not _predates(serving, _DP_LM_HEAD):  # the plan slices the output head by attention's TP
+    if not predates(serving, _DP_LM_HEAD):  # the plan slices the output head by attention's TP
         yield flag("--enable-dp-lm-head", rivals=("--enable-tp-lm-head-all-to-all",))
     shape = model.shape
     dense = shape.ffn_size if shape and shape.experts and shape.experts.dense_layers else 0
     if dense and (layout.tp == 1 or _cuts_blocks(dense, model, layout)):
         yield flag("--moe-dense-tp-size", 1)  # its only other choice
+
+
+def _deepep(outcome: Outcome, serving: Serving, layout: Layout) -> Iterator[Flag]:
+    """A backend of the user's own takes the place of all these."""
+    if not wants_deepep(outcome, serving) or predates(serving, _DEEPEP[serving.precision]):
+        return
+    own = ("--moe-a2a-backend", "--enable-deepep-moe")
+    yield flag("--moe-a2a-backend", "deepep", rivals=own)
+    requests = _DEEPEP_TOKENS * layout.tp * layout.attention_dp
+    yield flag("--max-running-requests", requests, rivals=own)
+    if serving.precision == "bf16":  # no other runner takes plain weights from DeepEP
+        yield flag("--moe-runner-backend", "deep_gemm", rivals=own)
 
 
 def _check_whole_experts(serving: Serving, layout: Layout) -> None:
@@ -172,8 +188,7 @@ def _check_whole_experts(serving: Serving, layout: Layout) -> None:
 def _cuts_blocks(ffn_size: int, model: Model, layout: Layout) -> bool:
     """SGLang slices a plain MLP over attention DP too, and refuses to cut a block of one scale."""
     block = (model.quantization and model.quantization.block_size) or 1
-    ranks = layout.tp * layout.cp * layout.attention_dp
-    return layout.attention_dp > 1 and ffn_size % (ranks * block) > 0
+    return layout.attention_dp > 1 and ffn_size % (_tp_size(layout) * block) > 0
 
 
 def _switches(model: Model, serving: Serving, layout: Layout) -> Iterator[str]:
@@ -205,7 +220,9 @@ def _static_memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
     if (share := assumed_share(outcome, serving)) is None:
         return
     if share <= 0:
-        working_gib = sglang_working_gib(serving, placed_layout(outcome), outcome.job.hardware.gpu)
+        working_gib = sglang_working_gib(
+            serving, placement_of(outcome).layout, outcome.job.hardware.gpu
+        )
         raise InputError(
             f"SGLang works in about {working_gib:.0f} GiB, which leaves nothing for the weights",
             place="serve.memory_utilization",

@@ -58,7 +58,7 @@ def describe(outcome: Outcome, training: Training, launch: Launch) -> TrainingRu
         shape=outcome.job.model.shape,
         parallelism=pformat(parallelism, sort_dicts=False, compact=True),
     )
-    return training_run(outcome, program, launch, chosen.layout.label, ((_SCRIPT.name, script),))
+    return training_run(outcome, program, launch, ((_SCRIPT.name, script),))
 
 
 def _arguments(launch: Launch) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rankplan.errors import InputError
-from rankplan.launch.program import Environment
 from rankplan.spec.frameworks import FRAMEWORKS
 from rankplan.spec.job import Launch, Training
 from rankplan.spec.plan import Outcome, TrainingCandidate
@@ -56,10 +55,8 @@ def chunk_layers(stage_layers: Sequence[int], virtual_stages: int) -> list[int]:
     return [layers for chunks in zip(*stages, strict=True) for layers in chunks]
 
 
-def settings_environment(
-    chosen: TrainingCandidate, training: Training, launch: Launch
-) -> Environment:
-    """The plan's settings, for a script of the user's own to read. `launch.env` wins."""
+def script_settings(chosen: TrainingCandidate, training: Training) -> dict[str, str]:
+    """The plan's settings, as variables for a script of the user's own to read."""
     settings = {
         "TP_SIZE": chosen.tp,
         "CP_SIZE": chosen.cp,
@@ -74,5 +71,4 @@ def settings_environment(
         "RECOMPUTE": chosen.recompute,
         "PRECISION": training.precision,
     }
-    planned = {f"RANKPLAN_{name}": str(value) for name, value in settings.items()}
-    return tuple((planned | dict(launch.env)).items())
+    return {f"RANKPLAN_{name}": str(value) for name, value in settings.items()}

@@ -3,20 +3,28 @@
 from collections.abc import Iterator, Sequence
 
 from rankplan.cost.serving.engines import engine_limits
-from rankplan.launch.flags import flag, flag_name, not_overridden, refuse_layout_flags
+from rankplan.launch.flags import (
+    environment,
+    flag,
+    flag_name,
+    layout_flags,
+    not_overridden,
+    refuse_layout_flags,
+)
 from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
     assumed_share,
     beyond_context,
-    has_experts,
     kv_dtype,
     longest_request,
     model_source,
-    placed_layout,
+    predates,
     replicas,
     split_port,
+    wants_deepep,
 )
+from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import Flag, Program, Replica, Variable
 from rankplan.spec.job import Launch, Serving
 from rankplan.spec.layout import Layout
@@ -28,6 +36,10 @@ from rankplan.spec.precision import Precision
 CHECKED_AGAINST = "vLLM 0.35.0"
 
 _FIRST_PORT = 8000
+_BACKEND = "--all2all-backend"
+_BACKEND_AS_FLAG = (0, 13, 0)  # the first release that is known to read it
+_DEEPEP = "deepep_low_latency"  # the high-throughput kernels would turn CUDA graphs off
+_DEEPEP_MOST_HIDDEN_SIZE = 8192
 # What vLLM can quantise while it loads. 0.35 prefers "fp8_per_tensor", but old releases lack it.
 _ON_LOAD: tuple[Precision, ...] = ("fp8", "mxfp4")
 _KV_DTYPES: dict[Precision, str] = {
@@ -71,22 +83,20 @@ _EXPERT_FLAGS = {
 }
 
 
-def _layout_flags(model: Model) -> dict[str, str | None]:
-    return _LAYOUT_FLAGS | (_EXPERT_FLAGS if has_experts(model) else {})
-
-
 def check(model: Model, serving: Serving, launch: Launch) -> None:
-    refuse_layout_flags(launch.command, _layout_flags(model))
+    refuse_layout_flags(launch.command, layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS))
     split_port(launch.command, _FIRST_PORT)
     kv_dtype(serving, _KV_DTYPES, "vLLM")
 
 
 def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replica, ...]:
-    model, layout = outcome.job.model, placed_layout(outcome)
+    model, layout = outcome.job.model, placement_of(outcome).layout
     command, first_port = split_port(launch.command, _FIRST_PORT)
     words, revision = _with_model(command, model, serving, launch)
-    common = (*revision, *_degrees(layout), *_memory(outcome, serving))
-    env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if beyond_context(model, serving) else {}
+    exchange, env = _exchange(outcome, serving, command)
+    common = (*revision, *_degrees(layout), *_memory(outcome, serving), *exchange)
+    if beyond_context(model, serving):
+        env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
 
     def program(seat: Seat) -> Program:
         role = flag("--port", seat.port) if seat.leads else flag("--headless")
@@ -94,9 +104,9 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
             checked_against=CHECKED_AGAINST,
             words=(*words, *_nodes(seat)),
             flags=not_overridden((*common, *_rendezvous(seat, layout), role), command),
-            layout_flags=(*_layout_flags(model), "--port"),
+            layout_flags=(*layout_flags(model, _LAYOUT_FLAGS, _EXPERT_FLAGS), "--port"),
             numa_flags=not_overridden(_numa(seat.bindings), command),
-            env=tuple((env | dict(launch.env)).items()),
+            env=environment(env, launch),
         )
 
     return replicas(outcome, launch, first_port, program, 2 if layout.attention_dp > 1 else 1)
@@ -140,8 +150,24 @@ def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
     yield flag("--max-model-len", longest_request(serving))
     if (share := assumed_share(outcome, serving)) is not None:
         yield flag("--gpu-memory-utilization", share)
-    if placed_layout(outcome).attention_dp > 1:  # the limit is that of each DP rank
-        yield flag("--max-num-seqs", engine_limits(serving, outcome.job.hardware.gpu)[1])
+
+
+def _exchange(
+    outcome: Outcome, serving: Serving, command: Sequence[str]
+) -> tuple[list[Flag], dict[str, str]]:
+    """The flags and variables for DP ranks that share their experts."""
+    model, hardware = outcome.job.model, outcome.job.hardware
+    if placement_of(outcome).layout.attention_dp == 1 or _BACKEND in map(flag_name, command):
+        return [], {}
+    if not wants_deepep(outcome, serving) or (model.hidden_size or 0) > _DEEPEP_MOST_HIDDEN_SIZE:
+        # The limit of each DP rank. Low-latency backends take steps of 256 tokens, and refuse more.
+        sequences = engine_limits(serving, hardware.gpu)[1]
+        return [flag("--max-num-seqs", sequences, rivals=(_BACKEND,))], {}
+    racks = any(node.nvlink_domain for node in hardware.cluster.nodes)
+    env = {"VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL": "1"} if racks else {}
+    if predates(serving, _BACKEND_AS_FLAG):
+        return [], env | {"VLLM_ALL2ALL_BACKEND": _DEEPEP}
+    return [flag(_BACKEND, _DEEPEP)], env
 
 
 def _nodes(seat: Seat) -> tuple[str | Variable, ...]:

@@ -17,7 +17,7 @@ class Launcher(NamedTuple, Generic[Run]):
 
 
 TRAINING_LAUNCHERS: dict[LauncherName, Launcher[TrainingRun]] = {
-    "slurm": Launcher(slurm.write, check_rank_command),
+    "slurm": Launcher(slurm.write_training, check_rank_command),
     "deepspeed": Launcher(deepspeed.write, check_rank_command),
     "mpi": Launcher(mpi.write, check_rank_command),
     "torchrun": Launcher(torchrun.write, check_rank_command),
@@ -26,6 +26,6 @@ TRAINING_LAUNCHERS: dict[LauncherName, Launcher[TrainingRun]] = {
 }
 SERVING_LAUNCHERS: dict[LauncherName, Launcher[tuple[Replica, ...]]] = {
     "slurm": Launcher(slurm.write_serving),
-    "ssh": Launcher(ssh.write),
+    "ssh": Launcher(ssh.write_serving),
     "kubernetes": Launcher(kubernetes.write_leaderworkerset, kubernetes.check),
 }

@@ -21,10 +21,6 @@ def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
             place="launch.launcher",
             remedy="Use slurm or mpi, which start DeepSpeed programs too.",
         )
-    script = render(
-        "deepspeed.sh.j2",
-        run=run,
-        first_ranks=[0, *accumulate(len(host.gpus) for host in run.hosts)],
-        port=dict(launch.env).get("MASTER_PORT"),  # DeepSpeed overwrites the variable
-    )
+    first_ranks = [0, *accumulate(len(host.gpus) for host in run.hosts)]
+    script = render("deepspeed.sh.j2", run=run, first_ranks=first_ranks)
     return {"hostfile": hostfile(run), "train.sh": script}

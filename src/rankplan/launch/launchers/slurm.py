@@ -6,6 +6,7 @@ import sys
 
 import msgspec
 
+from rankplan.launch.launchers.servers import script_name, server_scripts
 from rankplan.launch.launchers.slurm_shape import shape_options, shares_nodes
 from rankplan.launch.program import Replica, TrainingRun
 from rankplan.launch.shell import render
@@ -13,7 +14,7 @@ from rankplan.spec.job import Launch
 from rankplan.spec.plan import Outcome, PlanRecord
 
 
-def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
+def write_training(run: TrainingRun, launch: Launch) -> dict[str, str]:
     job = _job(run.outcome, launch)
     return {
         name: render("train.sbatch.j2", run=run, job=job, name=name, torchrun=torchrun)
@@ -23,13 +24,13 @@ def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
 
 def write_serving(replicas: tuple[Replica, ...], launch: Launch) -> dict[str, str]:
     """servers.txt has a line for each task: its host, replica, port if it listens, and script."""
-    job, files, lines = _job(replicas[0].outcome, launch), {}, []
+    outcome, lines = replicas[0].outcome, []
     for replica in replicas:
         for node_rank, server in enumerate(replica.servers):
-            name = f"replica{replica.index}-{server.host.name}.sh"
-            port = "-" if node_rank else replica.port
+            port, name = "-" if node_rank else replica.port, script_name(replica, server)
             lines.append(f"{server.host.name} {replica.index} {port} {name}\n")
-            files[name] = render("slurm_server.sh.j2", replica=replica, server=server, job=job)
+    job = _job(outcome, launch)
+    files = server_scripts(replicas, under_slurm=True, shared=shares_nodes(outcome))
     script = render("serve.sbatch.j2", replica=replicas[0], job=job, name="serve.sbatch")
     return {"serve.sbatch": script, "servers.txt": "".join(lines), **files}
 
@@ -45,7 +46,6 @@ def _job(outcome: Outcome, launch: Launch) -> dict[str, object]:
     options = [f"{key}={_sbatch_quoted(text)}" for key, text in given.items() if text]
     return {
         "options": options + shape_options(outcome),
-        "shared": shares_nodes(outcome),
         "plan_id": hashlib.sha256(_as_read_back(outcome.record)).hexdigest()[:16],
         "planner": sys.executable,
     }

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankplan.hostlist import compress, natural_key, parse_cpu_list
+from rankplan.launch.hosts import placement_of
 from rankplan.spec.cluster import Node
 from rankplan.spec.job import Serving
 from rankplan.spec.plan import Outcome
@@ -59,19 +60,17 @@ def _segment(outcome: Outcome, free: Sequence[Node]) -> int:
 
     Where they hold too few expert groups, it is the largest equal part of one that they do.
     """
-    record = outcome.record
-    layout, nodes = record.selected or record.to_measure, len(record.placement.hosts)
-    if layout is None:
-        raise TypeError("a launch needs a placement")
+    layout, nodes = placement_of(outcome).layout, len(outcome.record.placement.hosts)
     blocks = Counter(node.nvlink_domain or next(iter(node.switches), node.name) for node in free)
     # A pipeline's ranks need not be adjacent, since the hosts are ordered afterwards.
     groups = [layout.tp, layout.tp * layout.cp, layout.replica_gpus]
     if not isinstance(outcome.job.workload, Serving):  # replicas gain nothing from one block
         groups.append(layout.gpus)
     per_node = max(map(len, outcome.bindings))
-    sizes = {1} | {min(math.lcm(gpus, per_node) // per_node, nodes) for gpus in groups}
-    experts = min(math.lcm(layout.expert_ranks, per_node) // per_node, nodes)
-    sizes |= {size for size in range(1, experts + 1) if experts % size == 0}
+    experts, *others = (
+        min(math.lcm(gpus, per_node) // per_node, nodes) for gpus in (layout.expert_ranks, *groups)
+    )
+    sizes = {*others} | {size for size in range(1, experts + 1) if experts % size == 0}
     # Slurm refuses a node count that is no multiple of the segment.
     fitting = [
         size

@@ -221,7 +221,11 @@ def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
             "spans nodes, so the true figures may lie outside the ranges."
         )
     if (experts := curve.replica.shape.experts) and chosen.layout.attention_dp > 1:
-        kernels = " They assume all-to-all kernels such as DeepEP, which you must turn on."
+        kernels = (
+            " They assume all-to-all kernels, so DeepEP must be installed. Launch files turn it on "
+            "for bf16 and fp8 with expert TP 1 on Hopper and Blackwell. It limits the tokens of a "
+            "step, which the estimates leave out."
+        )
         yield (
             "The estimates were fitted to no run with attention DP, so load-test this layout."
             + kernels * dispatches(experts, chosen.layout)

@@ -31,12 +31,12 @@ def shortfalls(outcome: Outcome) -> tuple[str, ...]:
         return ()
     if isinstance(outcome.job.workload, Serving):
         return spread_of(outcome, launch).notes
-    return pod_order(outcome, outcome.placement).notes
+    return pod_order(outcome).notes
 
 
 def needs_pipeline_runs(outcome: Outcome) -> bool:
     """Whether a slice is to hold pipelines that the plan's rank order scatters."""
     if outcome.placement is None or isinstance(outcome.job.workload, Serving):
         return False
-    order = pod_order(outcome, outcome.placement)
+    order = pod_order(outcome)
     return order.renumbered and any(each.axis == "pp" for each in order.slices)

@@ -26,9 +26,7 @@ _LOOK_UP = (
 
 
 def write(run: TrainingRun, launch: Launch) -> dict[str, str]:
-    if run.outcome.placement is None:
-        raise TypeError("a launch needs a placement")
-    order, name = pod_order(run.outcome, run.outcome.placement), pods.object_name(launch.name)
+    order, name = pod_order(run.outcome), pods.object_name(launch.name)
     sets = _pod_sets(run, order)
     looks_up = order.renumbered or len(sets) > 1
     files = rank_files(run) | {TABLE.name: _table_without_hosts(run)}

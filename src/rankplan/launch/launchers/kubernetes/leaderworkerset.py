@@ -79,7 +79,7 @@ def _pod(members: list[Replica], launch: Launch, *, leads: bool) -> Document:
         {"name": each.name, "valueFrom": {"configMapKeyRef": {"name": name, "key": each.name}}}
         for each in _awaited(program)
     ]
-    # SGLang listens on loopback unless told otherwise, where no Service reaches it.
+    # No Service reaches a server that listens on loopback.
     listen = ["--host", "0.0.0.0"] if leads and "--host" not in map(flag_name, words) else []
     container: Document = {
         "command": [*pods.without_unset(program), *words, *listen],

@@ -16,8 +16,6 @@ FOLDER = "/rankplan"  # where a pod finds the files of the launch folder
 # Controllers add indices and hashes to a name, and the result must fit in 63 characters.
 _NAME_LENGTH = 36
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
-# The device plugin chooses a pod's GPUs, and shows it only those.
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def check(launch: Launch) -> None:
@@ -86,7 +84,7 @@ def shared_env(hosts: Sequence[Host], hardware: Hardware) -> Environment:
         (name, value)
         for name, value in hosts[0].env
         if (name, value) in common
-        and name not in _DEVICE_LISTS
+        and name != "CUDA_VISIBLE_DEVICES"  # the device plugin shows a pod only its own GPUs
         and (whole or name != "NCCL_IB_HCA")
     )
 

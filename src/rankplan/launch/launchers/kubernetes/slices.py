@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankplan.launch.hosts import placement_of
 from rankplan.launch.launchers.kubernetes.levels import NO_FABRIC, Levels, levels_of, setup_notes
 from rankplan.place.boundaries import bounded_axes, group_ranks, spanned
 from rankplan.spec.layout import GroupAxis, Layout
@@ -40,7 +41,7 @@ class PodOrder(Value, frozen=True, kw_only=True):
         return self.node_ranks != tuple(range(len(self.node_ranks)))
 
 
-def pod_order(outcome: Outcome, placement: Placement) -> PodOrder:
+def pod_order(outcome: Outcome) -> PodOrder:
     job, names = outcome.job, outcome.record.placement.hosts
     levels, in_order = levels_of(job.hardware.cluster), tuple(range(len(names)))
     if len(names) == 1 or not levels.keys:
@@ -49,7 +50,7 @@ def pod_order(outcome: Outcome, placement: Placement) -> PodOrder:
     alike = len(set(map(len, outcome.bindings))) == 1
     slices: list[Slice] = []
     notes, sort_keys = [], [np.arange(len(names))]
-    for axis, first_host in _joined_hosts(placement):
+    for axis, first_host in _joined_hosts(placement_of(outcome)):
         groups = _members(first_host, names)
         among = [levels.nvlink] if axis == "tp" else [levels.nvlink, levels.leaf]
         level = levels.holding(groups, among)
