@@ -76,6 +76,11 @@ def test_training_defaults(racks, text, grid):
         (SGLANG + "--ep-size 2", "TP 8 × PP 1 × DP 2, EP 2 × expert TP 4,", 1),
         (SGLANG + "--ep 8 --dp 4 --enable-dp-attention", "TP 2 × PP 1 × DP 8, EP 8,", 4),
         (SGLANG + "--attn-dp-size 4 --moe-a2a-backend deepep", "TP 2 × PP 1 × DP 8, EP 8,", 4),
+        (
+            SGLANG + "--pp-size 1 --attn-dp-size 4 $ARGS",
+            "TP 2 × PP 1 × DP 8, EP 1 × expert TP 8,",
+            4,
+        ),
         ("trtllm-serve m --tp_size 8 --ep_size 4", "TP 8 × PP 1 × DP 2, EP 4 × expert TP 2,", 1),
         (
             "tensor_parallel_size: 8\nmoe_tensor_parallel_size: 1\nenable_attention_dp: true",
@@ -89,6 +94,11 @@ def test_serving_defaults_and_failure_domains(serve, text, layout, joined):
     assert layout in found["layout"].message
     shared = found.get("shared_failure_domain")
     assert (int(shared.message.split()[0]) if shared else 1) == joined
+
+
+def test_sglangs_copies_of_the_experts_are_said_to_be_left_out(serve):
+    assert "not_modelled" not in said(SGLANG + "--moe-dp-size 1", serve)
+    assert "--moe-dp-size 2" in said(SGLANG + "--moe-dp-size 2", serve)["not_modelled"].message
 
 
 def test_degrees_that_do_not_divide(racks, serve):

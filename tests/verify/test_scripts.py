@@ -62,6 +62,7 @@ spec:
           cd /app
           torchrun --nnodes 4 --rdzv-backend=$(BACKEND) train.py
 """
+FOUR = "export CUDA_VISIBLE_DEVICES=0,1,2,3\n"
 BY_CASE = "case $SLURM_LOCALID in 0) N=mlx5_0;; *) N=mlx5_1;; esac; export NCCL_IB_HCA=$N"
 BY_INDEX = "N=(mlx5_0 mlx5_1); i=$LOCAL_RANK; export NCCL_IB_HCA=${N[$i]}"
 TRAPS = [
@@ -95,6 +96,10 @@ TRAPS = [
     (TASKS, "export A=1", "deepspeed -H h --launcher SLURM t.py", "rank_order_discarded fault 2"),
     (TASKS, "export A=1", "mpirun --hostfile h t.py", "rank_order_not_promised caution 2"),
     (TASKS, "export A=1", "ray start --head", "ray_chooses_order caution 2"),
+    (FOUR + "torchrun --nproc_per_node 4 t.py", ",2,3", "", "too_few_visible_gpus fault 1"),
+    (FOUR + "mpirun -npernode 4 t.py", "0,1,2,3", "0", "too_few_visible_gpus fault 1"),
+    (FOUR + "vllm serve m -tp 4 -pp 2 --nnodes 2", ",3", "", "too_few_visible_gpus fault 1"),
+    (TASKS, "A=1", "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b", "too_few_visible_gpus caution 2"),
     (MANIFEST, "static", "c10d", "rank_order_discarded fault 24"),
     (MANIFEST, "0,1,2,3", "3,2,1,0", "gpu_order_permuted fault 18"),
     (MANIFEST, '"2"', "2", "kueue_annotation fault 14"),
@@ -146,6 +151,8 @@ def test_one_change_gives_one_finding(planned, sound, old, new, expected):
         "srun -N4 bash -c 'torchrun --nnodes 4 --node-rank $SLURM_NODEID t.py'",
         "srun --gpus-per-task=1 --gpu-bind=none python t.py -N 3 -m arbitrary",
         "srun --gpus-per-task=4 torchrun t.py",
+        FOUR + "vllm serve m -tp 8",  # Ray takes the rest from other nodes
+        FOUR + "torchrun --nproc-per-node gpu t.py",
         "srun -m arbitrary -w n1,n3,n2,n4 python t.py",
         "export CUDA_VISIBLE_DEVICES=1,0\nls\nexport CUDA_VISIBLE_DEVICES=0,1\npython t.py",
     ],

@@ -8,11 +8,12 @@ from rankplan.errors import InputError
 from rankplan.spec.findings import Finding
 from rankplan.spec.layout import Layout
 from rankplan.spec.plan import Outcome
-from rankplan.verify.layouts.commands import stated_in_commands
+from rankplan.verify.layouts.commands import stated_in_command, stated_in_commands
 from rankplan.verify.layouts.documents import holds_settings, stated_in_document
 from rankplan.verify.layouts.judge import judge
-from rankplan.verify.layouts.request import request_of
+from rankplan.verify.layouts.request import request_of, serves
 from rankplan.verify.layouts.settings import DEGREES, Stated
+from rankplan.verify.shell import Command
 
 MOST_LAYOUTS = 32
 
@@ -50,6 +51,19 @@ def started(text: str, planned: Outcome) -> Layout | None:
             if not stated.hidden or "ep" in stated.settings:
                 return request_of(stated, planned.job).degrees
     return planned.record.selected or planned.record.to_measure
+
+
+def server_ranks(command: Command) -> int | None:
+    """The fewest ranks that an engine's command starts on its own node, where it shows that."""
+    with suppress(InputError):  # `audit` reports it
+        stated = stated_in_command(command)
+        if stated and serves(stated) and not (stated.hidden or stated.unresolved("nodes")):
+            return (
+                (stated.count("tp") or 1)
+                * (stated.count("pp") or 1)
+                // (stated.count("nodes") or 1)
+            )
+    return None
 
 
 def audit(text: str, file: str, planned: Outcome) -> list[Finding]:

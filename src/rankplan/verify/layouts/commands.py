@@ -8,17 +8,8 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from rankplan.readers.documents import load_document
-from rankplan.verify.layouts.settings import (
-    DEGREES,
-    ProgramName,
-    Setting,
-    Stated,
-    Unresolved,
-    key_of,
-)
-from rankplan.verify.shell import Command, commands
-
-Word = str | Unresolved
+from rankplan.verify.layouts.settings import DEGREES, ProgramName, Setting, Stated, key_of
+from rankplan.verify.shell import Command, Unknown, Word, commands
 
 _HINT = r"vllm|sglang|trtllm|torchtitan|parallel[-_]"
 _PRINTERS = ("echo", "printf", "pip", "pip3", "grep", "pkill", "pgrep", "for", "fail", "given")
@@ -53,9 +44,9 @@ def _words(command: Command) -> list[Word]:
         text = str(word)
         joined = re.fullmatch(r"""(?s)["']?(--?[\w.-]+)=(.*)""", text)
         if joined:
-            words += [joined[1], joined[2] if isinstance(word, str) else Unresolved(joined[2])]
+            words += [joined[1], joined[2] if isinstance(word, str) else Unknown(joined[2])]
         elif not re.fullmatch(_OWN_ARGUMENTS, text):
-            words.append(word if isinstance(word, str) else Unresolved(text))
+            words.append(word)
     return words
 
 
@@ -78,15 +69,14 @@ def _settings(words: Sequence[Word], line: int | None) -> dict[str, Setting]:
 
 def _hidden(words: Sequence[Word]) -> Iterator[str]:
     """What may hold more flags: a config file, or an unresolved word that is no flag's value."""
-    degrees_from = next((at for at, word in enumerate(words) if _starts_program(word)), 0)
-    rest = words[degrees_from:]
-    for before, word in pairwise(rest):
+    start = next((at for at, word in enumerate(words) if _starts_program(word)), 0)
+    for before, word in pairwise(words[start:]):
         if before in _CONFIG_FLAGS:
-            yield word if isinstance(word, str) else word.text
-        elif isinstance(word, Unresolved) and before != "serve":
+            yield str(word)
+        elif isinstance(word, Unknown) and before != "serve":
             is_value = _is_flag(before) and key_of(str(before)) not in _SWITCHES
-            if not is_value or re.search(_MANY_WORDS, word.text):
-                yield word.text
+            if not is_value or re.search(_MANY_WORDS, word.source):
+                yield word.source
 
 
 def _starts_program(word: Word) -> bool:
@@ -95,16 +85,15 @@ def _starts_program(word: Word) -> bool:
     )
 
 
-def _stated(command: Command) -> Stated | None:
+def stated_in_command(command: Command) -> Stated | None:
     words = _words(command)
     if not words or words[0] in _PRINTERS or "--help" in words:
         return None
     joined = " ".join(word if isinstance(word, str) and " " not in word else "?" for word in words)
     program = next((name for name, mark in _PROGRAMS if re.search(mark, joined)), None)
-    settings = _settings(words, command.line)
     if program is None:
         return None
-    hidden = tuple(_hidden(words))
+    settings, hidden = _settings(words, command.line), tuple(_hidden(words))
     if program == "torchtitan" and not hidden and DEGREES.isdisjoint(settings):
         hidden = ("its recipe",)
     return Stated(settings=settings, program=program, is_command=True, hidden=hidden)
@@ -130,8 +119,8 @@ def stated_in_commands(text: str) -> list[Stated]:
     if text.startswith("#!") or not re.search(r"(?m)^apiVersion:", text):
         # Doubling dollars for torchrun changes no flag and no number.
         text = text.replace(r"[@]//\$/\$\$}", "[@]}")
-        return [stated for each in commands(text) if (stated := _stated(each))]
+        return [stated for each in commands(text) if (stated := stated_in_command(each))]
     documents = [load_document(part, None).value for part in re.split(r"(?m)^---$", text)[:256]]
     scripts = dict.fromkeys(filter(None, _container_scripts(documents)))
     found = (replace(each, line=0) for script in scripts for each in commands(script))
-    return [stated for each in found if (stated := _stated(each))]
+    return [stated for each in found if (stated := stated_in_command(each))]

@@ -16,11 +16,11 @@ from rankplan.verify.layouts.settings import (
     ProgramName,
     Setting,
     Stated,
-    Unresolved,
     key_of,
     plain_name,
     spellings,
 )
+from rankplan.verify.shell import Unknown
 
 _DEEPEST = 3
 _TYPO_LIKENESS = 0.92
@@ -115,11 +115,9 @@ def stated_in_document(text: str, file: str) -> Stated:
         if key is None or (value is None and (key not in DEGREES or key in EXPERT_DEGREES)):
             continue
         if isinstance(value, str) and ("$" in value or "{{" in value):
-            value = Unresolved(value)
+            value = Unknown(value)
         if key in DEGREES and key in settings and settings[key].value != value:
             problem = f"it contradicts {settings[key].name}"
             raise InputError(problem, place=place_at(line, path), remedy="Keep one of the two.")
-        settings[key] = Setting(
-            name, Unresolved("an empty value") if value is None else value, line
-        )
+        settings[key] = Setting(name, Unknown("an empty value") if value is None else value, line)
     return Stated(settings=settings, program=_program(document, settings))

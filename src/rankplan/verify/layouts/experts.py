@@ -5,19 +5,14 @@ from msgspec.structs import replace
 from rankplan.spec.layout import Pins
 from rankplan.verify.layouts.settings import EXPERT_DEGREES, EXPERT_SWITCHES, Stated
 
-Read = tuple[Pins, str | None]  # and why the program refuses the settings
-
 
 def in_training(stated: Stated, pins: Pins) -> Pins:
     """A plain layout file leaves the experts open, as does a command with unread flags."""
     ep, expert_tp = stated.count("ep"), stated.count("expert_tp")
-    if stated.hidden:
-        return replace(pins, ep=ep, expert_tp=expert_tp)
-    names = " ".join(each.name for each in stated.settings.values())
-    if stated.program == "megatron" or "model_parallel" in names:  # NeMo has Megatron's defaults
-        return replace(pins, ep=ep or 1, expert_tp=expert_tp or pins.tp)
-    if stated.program:
-        return replace(pins, ep=ep or 1, expert_tp=expert_tp or 1)
+    nemo = any("model_parallel" in each.name for each in stated.settings.values())
+    if (stated.program or nemo) and not stated.hidden:
+        usual = pins.tp if stated.program == "megatron" or nemo else 1
+        ep, expert_tp = ep or 1, expert_tp or usual
     return replace(pins, ep=ep, expert_tp=expert_tp)
 
 
@@ -34,10 +29,12 @@ def servers(stated: Stated) -> int | None:
     return None if taken else stated.count("dp")
 
 
-def in_serving(stated: Stated, pins: Pins) -> Read:
+def in_serving(stated: Stated, pins: Pins) -> tuple[Pins, str | None]:
+    """With why the engine refuses the settings, if it does."""
     ep, expert_tp = stated.count("ep"), stated.count("expert_tp")
     ranks = (pins.tp or 1) * (pins.cp or 1)
-    if stated.hidden and stated.settings.keys().isdisjoint((*EXPERT_DEGREES, *EXPERT_SWITCHES)):
+    shown = (*EXPERT_DEGREES, *EXPERT_SWITCHES, "attention_dp")
+    if stated.hidden and stated.settings.keys().isdisjoint(shown):
         return pins, None
     if stated.program == "vllm":
         # All of a server's DP ranks share the experts, so it is one replica whatever its DP.

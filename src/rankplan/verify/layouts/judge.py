@@ -13,9 +13,8 @@ from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Candidate, Outcome, Reason, ServingCandidate, TrainingCandidate
 from rankplan.verify.layouts import compare
 from rankplan.verify.layouts.request import Request, request_of, serves
-from rankplan.verify.layouts.settings import DEGREES, EXPERT_SWITCHES, Stated, Unresolved
-
-_FIX_UNSET = "Set it in the file, or write the value out."
+from rankplan.verify.layouts.settings import DEGREES, EXPERT_SWITCHES, Stated
+from rankplan.verify.shell import Unknown
 
 
 def _fault(code: str, message: str) -> Finding:
@@ -37,13 +36,13 @@ def _degrees_unknown(stated: Stated) -> bool:
 def _unknowns(stated: Stated) -> Iterator[Finding]:
     effect = "The layout is not judged" if _degrees_unknown(stated) else "The rest is judged"
     for each in stated.settings.values():
-        if isinstance(each.value, Unresolved):
+        if isinstance(each.value, Unknown):
             yield Finding(
                 code="unresolved_setting",
                 severity="unknown",
-                message=f"{each.name} cannot be worked out from {each.value.text}. {effect}.",
+                message=f"{each.name} cannot be worked out from {each.value}. {effect}.",
                 line=each.line,
-                fix=_FIX_UNSET,
+                fix="Set it in the file, or write the value out.",
             )
     if stated.hidden:
         message = f"More settings may come from {', '.join(stated.hidden[:4])}. {effect}."

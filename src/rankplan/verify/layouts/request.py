@@ -235,6 +235,11 @@ def _notes(stated: Stated, job: Job) -> Iterator[Finding]:
             yield _unmodelled(
                 f"{name} {degree} is left out of the figures, as the job's model has no experts."
             )
+    if (copies := stated.count("expert_copies") or 1) > 1:
+        yield _unmodelled(
+            f"{stated.settings['expert_copies'].name} {copies} is left out of the figures. The "
+            f"server holds {copies} copies of its experts, and so needs more memory."
+        )
     if stated.switch("offload"):
         yield _unmodelled("Offloading to the host is left out of the figures.")
 

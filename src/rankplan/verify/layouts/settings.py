@@ -9,6 +9,7 @@ from rankplan.readers.located import place_at
 from rankplan.readers.wording import show
 from rankplan.spec.job import EngineName, FrameworkName
 from rankplan.spec.value import Value
+from rankplan.verify.shell import Unknown
 
 MOST_COUNT = 2**24
 
@@ -65,6 +66,7 @@ _OTHERS = {
     "ep_over_all": "enable_expert_parallel enable_ep_moe enable_deepep_moe",
     "all_to_all_backend": "moe_a2a_backend",
     "dp_attention": "enable_dp_attention enable_attention_dp",
+    "expert_copies": "moe_dp_size moe_data_parallel_size",
     "experts": "num_experts",
     "quantization": "quantization",
     "layers": "num_layers",
@@ -73,12 +75,6 @@ _OTHERS = {
 DEGREES = frozenset(_DEGREES)
 EXPERT_DEGREES = ("ep", "expert_tp")
 EXPERT_SWITCHES = ("ep_over_all", "all_to_all_backend", "dp_attention")
-
-
-class Unresolved(Value, frozen=True):
-    """A value that only running the program would give."""
-
-    text: str
 
 
 class Setting(Value, frozen=True):
@@ -103,11 +99,11 @@ class Stated(Value, frozen=True, kw_only=True):
     def value(self, key: str) -> object:
         """None where it is left out or unresolved."""
         value = self.settings[key].value if key in self.settings else None
-        return None if isinstance(value, Unresolved) or value == "auto" else value
+        return None if isinstance(value, Unknown) or value == "auto" else value
 
     def unresolved(self, *keys: str) -> list[Setting]:
         found = (self.settings[key] for key in keys if key in self.settings)
-        return [each for each in found if isinstance(each.value, Unresolved)]
+        return [each for each in found if isinstance(each.value, Unknown)]
 
     def count(self, key: str, least: int = 1, most: int = MOST_COUNT) -> int | None:
         value = self.value(key)

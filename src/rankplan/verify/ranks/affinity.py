@@ -25,8 +25,13 @@ _VERDICTS: dict[str, tuple[Severity, str, str]] = {
 }
 
 
+def may_use_nvls(hardware: Hardware) -> bool:
+    """NCCL's NVLS needs an NVSwitch, and more than two GPUs on it."""
+    return hardware.island_gpus > 2 and not hardware.full_mesh
+
+
 def gpu_order(ranks: Sequence[Rank], plan: Placement, hardware: Hardware) -> list[Finding]:
-    cluster, switched = hardware.cluster, hardware.island_gpus > 2 and not hardware.full_mesh
+    cluster, switched = hardware.cluster, may_use_nvls(hardware)
     planned = {cluster.nodes[node].name: gpus for node, gpus in planned_gpus(plan).items()}
     hosts = by_host(ranks)
     shown = {host: [each.gpu for each in on if each.gpu is not None] for host, on in hosts.items()}

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.findings import Finding
 from rankplan.spec.plan import Outcome
 from rankplan.verify.layouts import started
 from rankplan.verify.scripts import devices, experts, kueue, manifests, nics, order
-from rankplan.verify.scripts.calls import Setting, script_of
+from rankplan.verify.scripts.calls import script_of
 from rankplan.verify.shell import Command, commands
 
 _SHELL = re.compile(
@@ -62,15 +62,4 @@ def _manifest(text: str, planned: Outcome, span: experts.Span | None) -> Iterato
             yield from _commands(
                 manifests.container_commands(container, root.at("kind").text), planned
             )
-        elastic = root.at("spec", "elasticPolicy")
-        if (
-            elastic.value
-            and elastic.at("rdzvBackend").text != "static"
-            and elastic.at("maxReplicas").count != 1
-        ):
-            severity: Severity = (
-                "fault" if order.order_matters(script_of([], planned)) else "caution"
-            )
-            message = "An elastic policy's rendezvous numbers the pods itself, not by their index."
-            where = Setting("", elastic.at("rdzvBackend").line)
-            yield where.finding(order.DISCARDED, severity, message, "Remove elasticPolicy.")
+        yield from order.elastic_findings(root, planned)

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from rankplan.plural import counted
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.hardware import Hardware
+from rankplan.verify.layouts import server_ranks
+from rankplan.verify.ranks.affinity import may_use_nvls
 from rankplan.verify.scripts.calls import (
     Call,
     Script,
@@ -19,6 +22,10 @@ from rankplan.verify.shell import Command
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_RANKS_A_NODE = {
+    "torchrun": ("--nproc-per-node",),
+    "mpirun": ("-N", "-npernode", "--npernode"),
+}
 _BINDERS = ("--numa-binding", "--numa-bind", "--numa-node", "--bind-cores-to-rank")
 
 
@@ -26,11 +33,13 @@ def findings(script: Script) -> Iterator[Finding]:
     hardware, batch = script.planned.job.hardware, script.named("sbatch", "salloc")
     # The header speaks for every step, so it is searched once.
     per_task, gpu_bind = last_option(batch, "--gpus-per-task"), last_option(batch, "--gpu-bind")
+    per_node = last_option(batch, "--ntasks-per-node")
     for command in script.launches:
         yield from _visible(command, hardware)
         yield from _connections(command, hardware)
         calls = family(command)
         yield from _cores(command, calls)
+        yield from _too_few(command, _own_ranks(command, calls, hardware), "fault")
         steps = [call for call in calls if call.name == "srun"]
         whole_node = any(
             call.name in ("torchrun", "deepspeed", "vllm", "ray", "accelerate") for call in calls
@@ -38,6 +47,33 @@ def findings(script: Script) -> Iterator[Finding]:
         tasks = last_option(steps, "-n", "--ntasks")
         if steps and not whole_node and not (tasks and tasks.number == 1):
             yield from _per_task(steps[-1], per_task, gpu_bind, hardware)
+            if each := steps[-1].option("--ntasks-per-node") or per_node:
+                # Slurm replaces the variable, if it is set outside a step that has GPUs.
+                yield from _too_few(command, each.number, "caution")
+
+
+def _own_ranks(command: Command, calls: list[Call], hardware: Hardware) -> int | None:
+    """On one node, as the innermost launcher or the engine is told."""
+    for call in reversed(calls):
+        if given := call.option(*_RANKS_A_NODE.get(call.name, ())):
+            return given.number
+    ranks, backend = server_ranks(command), option(command, ("--distributed-executor-backend",))
+    by_ray = (ranks or 0) > hardware.gpus_per_node or (backend and backend.text != "mp")
+    return None if by_ray else ranks
+
+
+def _too_few(command: Command, ranks: int | None, severity: Severity) -> Iterator[Finding]:
+    visible = variable(command, _VISIBLE)
+    if not (ranks and visible and visible.known):
+        return
+    gpus = len({each.strip() for each in visible.text.split(",")} - {"", "-1"})
+    if gpus < ranks:
+        message = (
+            f"{_VISIBLE}={visible.shown} leaves {counted(gpus, 'GPU')} for the "
+            f"{counted(ranks, 'rank')} of a node."
+        )
+        fix = "List a GPU for each rank, or remove the variable."
+        yield visible.finding("too_few_visible_gpus", severity, message, fix)
 
 
 def _visible(command: Command, hardware: Hardware) -> Iterator[Finding]:
@@ -52,7 +88,7 @@ def _visible(command: Command, hardware: Hardware) -> Iterator[Finding]:
     elif visible and re.fullmatch(r"[0-9]{1,4}(?:, ?[0-9]{1,4}){1,99},?", visible.text):
         gpus = [int(each) for each in visible.text.rstrip(",").split(",")]
         if gpus != sorted(gpus):
-            switched = hardware.island_gpus > 2 and not hardware.full_mesh
+            switched = may_use_nvls(hardware)
             effect = (
                 "With NVLS, all-gather can return chunks in the wrong order (seen in NCCL 2.26.2)"
                 if switched

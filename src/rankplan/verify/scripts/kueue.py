@@ -61,12 +61,17 @@ def findings(root: Part, templates: list[tuple[Part, ...]], span: Span | None) -
                 line=template.line,
                 fix=f"Annotate the pod template with {_PREFIX}{_MODES[1]} and a level's label.",
             )
-    groups = {_asked(t[0])[_GROUP].text if _GROUP in _asked(t[0]) else "" for t in templates}
-    apart = kind == "LeaderWorkerSet" and len(templates) > 1 and (len(groups) > 1 or "" in groups)
-    if apart and any(_asked(each[0]) for each in templates):
+    if kind == "LeaderWorkerSet" and len(templates) > 1:
+        yield from _leader_apart([template for template, *_ in templates])
+
+
+def _leader_apart(templates: list[Part]) -> Iterator[Finding]:
+    asked = list(map(_asked, templates))
+    groups = {each[_GROUP].text if _GROUP in each else "" for each in asked}
+    if any(asked) and (len(groups) > 1 or "" in groups):
         message = "Kueue places the leader apart from its workers unless they share a group name."
         fix = f"Give both templates the same level and {_PREFIX}{_GROUP}."
-        yield _said(templates[0][0], message, fix, "caution")
+        yield _said(templates[0], message, fix, "caution")
 
 
 def _pods(kind: str, owners: list[Part]) -> int:

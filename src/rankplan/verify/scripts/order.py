@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from rankplan.hostlist import natural_key
 from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.plan import Outcome
 from rankplan.verify.scripts.calls import (
     Call,
     Script,
@@ -15,10 +16,11 @@ from rankplan.verify.scripts.calls import (
     replica_nodes,
     variable,
 )
+from rankplan.verify.scripts.manifests import Part
 from rankplan.verify.shell import Command, Unknown
 
-DISCARDED = "rank_order_discarded"
-STATIC_FIX = (
+_DISCARDED = "rank_order_discarded"
+_STATIC_FIX = (
     "Use --rdzv-backend=static with --node-rank, and the order's first host as --master-addr."
 )
 _HOSTFILE_FIX = (
@@ -35,31 +37,45 @@ _SORTED_FIRST = re.compile(
 def findings(script: Script) -> Iterator[Finding]:
     steps = script.named("srun")
     listed = any("hosts" in call.command.words for call in script.named("rankplan"))
-    chosen = listed or any(map(_is_arbitrary, steps))
-    severity: Severity = "fault" if chosen or order_matters(script) else "caution"
+    arbitrary = any(map(_is_arbitrary, steps))
+    chosen = listed or arbitrary
+    severity: Severity = "fault" if chosen or _order_matters(script.planned) else "caution"
     nodes = last_option(script.named("sbatch", "salloc"), "-N", "--nodes")
     several = nodes.number > 1 if nodes and nodes.number else replica_nodes(script.planned) > 1
     for call in script.named("torchrun"):
         yield from _rendezvous(call, severity, several=several)
     for call in steps:
         yield from _step(call)
-    selects_only = any(map(_is_arbitrary, steps))
-    for call in steps if selects_only else script.named("srun", "sbatch", "salloc"):
+    for call in steps if arbitrary else script.named("srun", "sbatch", "salloc"):
         yield from _nodelist(call, severity)
     for command in script.launches:
         around = [call for call in family(command) if call.name == "srun"] or steps[-1:]
-        if any(map(_is_arbitrary, around)) or (listed and not selects_only):
-            yield from _beside_chosen_order(command, renumbered=selects_only)
+        if any(map(_is_arbitrary, around)) or (listed and not arbitrary):
+            yield from _beside_chosen_order(command, renumbered=arbitrary)
     if several or chosen:
         yield from _other_launchers(script, severity)
 
 
-def order_matters(script: Script) -> bool:
+def elastic_findings(root: Part, planned: Outcome) -> Iterator[Finding]:
+    """For a PyTorchJob."""
+    policy = root.at("spec", "elasticPolicy")
+    backend = policy.at("rdzvBackend")
+    if policy.value and backend.text != "static" and policy.at("maxReplicas").count != 1:
+        yield Finding(
+            code=_DISCARDED,
+            severity="fault" if _order_matters(planned) else "caution",
+            message="An elastic policy's rendezvous numbers the pods itself, not by their index.",
+            line=backend.line,
+            fix="Remove elasticPolicy.",
+        )
+
+
+def _order_matters(planned: Outcome) -> bool:
     """Whether the job's nodes are known to differ in how near they are to each other."""
-    used = set(script.planned.record.placement.hosts)
-    nodes = [node for node in script.planned.job.hardware.cluster.nodes if node.name in used]
+    used = set(planned.record.placement.hosts)
+    nodes = [node for node in planned.job.hardware.cluster.nodes if node.name in used]
     places = {(node.switches[:1], node.nvlink_domain) for node in nodes}
-    return len(places) > 1 and replica_nodes(script.planned) > 1
+    return len(places) > 1 and replica_nodes(planned) > 1
 
 
 def _is_arbitrary(step: Call) -> bool:
@@ -93,7 +109,7 @@ def _rendezvous(call: Call, severity: Severity, *, several: bool) -> Iterator[Fi
             f"The {backend.shown} rendezvous {ignores}numbers the nodes itself, "
             "whatever order was chosen."
         )
-        yield backend.finding(DISCARDED, "fault" if node_rank else severity, message, STATIC_FIX)
+        yield backend.finding(_DISCARDED, "fault" if node_rank else severity, message, _STATIC_FIX)
 
 
 def _hidden_options(call: Call) -> Setting | None:
@@ -115,7 +131,7 @@ def _step(step: Call) -> Iterator[Finding]:
     one_node = (nodes and nodes.number == 1) or not variable(step.command, "SLURM_HOSTFILE")
     if nodelist and not one_node and not _is_arbitrary(step):
         message = "Given --nodelist, srun does not follow SLURM_HOSTFILE."
-        yield nodelist.finding(DISCARDED, "fault", message, _HOSTFILE_FIX)
+        yield nodelist.finding(_DISCARDED, "fault", message, _HOSTFILE_FIX)
 
 
 def _nodelist(call: Call, severity: Severity) -> Iterator[Finding]:
@@ -127,13 +143,13 @@ def _nodelist(call: Call, severity: Severity) -> Iterator[Finding]:
     names = [name[:100] for name in re.split(r",(?![^\[]{0,200}\])", given.text)]
     if given.known and "/" not in given.text and not call.option("-F", "--nodefile"):
         if names != sorted(names, key=natural_key):
-            yield given.finding(DISCARDED, severity, message, _HOSTFILE_FIX)
+            yield given.finding(_DISCARDED, severity, message, _HOSTFILE_FIX)
     elif re.search(r"rankplan hosts|hosts\.txt", given.text) and not re.search(
         r"head|sed", given.text
     ):
-        yield given.finding(DISCARDED, "fault", message, _HOSTFILE_FIX)
+        yield given.finding(_DISCARDED, "fault", message, _HOSTFILE_FIX)
     elif given.known:
-        yield given.finding(DISCARDED, "caution", message, _HOSTFILE_FIX)
+        yield given.finding(_DISCARDED, "caution", message, _HOSTFILE_FIX)
     elif "NODELIST" not in given.text:
         yield given.unresolved("Whether --nodelist holds an order, which Slurm would sort,")
 
@@ -143,7 +159,7 @@ def _beside_chosen_order(command: Command, *, renumbered: bool) -> Iterator[Find
     if rank and re.fullmatch(r"\$\{?SLURM_NODEID(?::?-0)?\}?", rank.text):
         message = "SLURM_NODEID counts along Slurm's sorted list, not along the chosen order."
         fix = "Use SLURM_PROCID, with one task a node under SLURM_HOSTFILE."
-        yield rank.finding(DISCARDED, "fault", message, fix)
+        yield rank.finding(_DISCARDED, "fault", message, fix)
     backend = option(command, ("--rdzv-backend",))
     flags = ("--master-addr", "--dist-init-addr", "--main-process-ip", "--rdzv-endpoint")
     master = option(command, flags) or variable(command, "MASTER_ADDR")
@@ -168,7 +184,7 @@ def _other_launchers(script: Script, severity: Severity) -> Iterator[Finding]:
             message = "DeepSpeed's Slurm launcher does not pass the hostfile's order on to srun."
             fix = "Use the pdsh launcher, or --no_ssh with --node_rank on each node."
             graded = "fault" if call.option("-H", "--hostfile") else severity
-            yield launcher.finding(DISCARDED, graded, message, fix)
+            yield launcher.finding(_DISCARDED, graded, message, fix)
     for call in script.named("mpirun"):
         hostfile = call.option("--hostfile", "-hostfile", "--machinefile", "-machinefile")
         ordered = re.search(r"\bseq\b|rankfile|-rf\b", " ".join(map(str, call.command.words)))
@@ -180,9 +196,8 @@ def _other_launchers(script: Script, severity: Severity) -> Iterator[Finding]:
         backend = option(command, ("--distributed-executor-backend",))
         if backend and backend.text == "ray":
             yield _ray(backend)
-    yield from [_ray(call.here) for call in script.named("ray") if "start" in call.command.words][
-        :1
-    ]
+    if starts := [call for call in script.named("ray") if "start" in call.command.words]:
+        yield _ray(starts[0].here)
 
 
 def _ray(where: Setting) -> Finding:
