@@ -130,3 +130,19 @@ def test_a_real_fabric_and_node(shared):
     hardware, _ = resolve_hardware(section, shared, needs_rates=True)
     assert hardware.description == "47 free of 64 nodes × 8 h100-sxm under 4 leaves"
     assert hardware.islands == (tuple(range(8)),)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "islands", "words"),
+    [
+        ("l40s", ((0, 1, 2, 3),), "NVLink among 4 GPUs, though l40s has none"),
+        ("h100-pcie", ((0, 1, 2, 3),), "h100-pcie has it only in pairs"),
+        ("h100-pcie", ((0, 1), (2, 3)), None),
+        ("l40s", ((0,), (1,), (2,), (3,)), None),
+        ("h100-sxm", ((0, 1, 2, 3),), None),
+    ],
+)
+def test_nvlink_that_the_gpu_cannot_have_gets_a_warning(resolve, gpu, islands, words):
+    hardware, _ = resolve(Cluster(node_types=(kind(4, islands),)), node="described", gpu=gpu)
+    found = [each for each in hardware.cluster.warnings if "NVLink" in each]
+    assert [words in each for each in found] == [True] * bool(words)

@@ -82,7 +82,7 @@ def test_never_above_the_line_rate(tmp_path):
 
 
 def test_a_racks_nvlink_is_not_taken_for_its_network(tmp_path):
-    hardware = resolved(tmp_path, sweep(32, 800), base="gb200-nvl72")
+    hardware = resolved(tmp_path, sweep(32, 800).replace("H100", "GB200"), base="gb200-nvl72")
     assert (hardware.intra_node.source, hardware.inter_node.source) == ("measured", "assumed")
 
 
@@ -117,3 +117,27 @@ def test_a_probes_other_findings(tmp_path):
 def test_refusals(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         resolved(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("flawed", "words"),
+    [
+        (sweep(32, 300, wrong=1), "1 values wrong"),
+        (sweep(32, 300) + "# Out of bounds values : 2 FAILED\n", "failed its own check"),
+        (sweep(32, 300).replace("H100", "NVIDIA A100-SXM4-80GB"), "measured on NVIDIA A100"),
+        (sweep(32, 300).replace("H100", "NVIDIA GeForce RTX 4090"), "measured on NVIDIA GeForce"),
+    ],
+    ids=["wrong values", "failed check", "another GPU", "a GPU that is not built in"],
+)
+def test_a_flawed_log_is_no_measurement_and_yields_to_a_sound_one(tmp_path, flawed, words):
+    alone, both = resolved(tmp_path, flawed), resolved(tmp_path, flawed, sweep(32, 360))
+    assert (alone.inter_node.source, both.inter_node.source) == ("assumed", "measured")
+    assert both.inter_node.bandwidth_gb_s == pytest.approx(45)
+    assert warned(alone, words)
+    assert warned(both, words)
+
+
+@pytest.mark.parametrize("product", ["NVIDIA H100 80GB HBM3", "NVIDIA Graphics Device", ""])
+def test_a_log_that_names_no_other_gpu_is_a_measurement(tmp_path, product):
+    hardware = resolved(tmp_path, sweep(32, 300).replace("H100", product))
+    assert hardware.inter_node.source == "measured"

@@ -120,6 +120,14 @@ def find_gpu(text: str) -> GpuEntry | None:
     return None
 
 
+def is_another_gpu(product: str, name: str) -> bool:
+    """Whether a driver's name for a GPU surely means another than the built-in one of this name."""
+    if entry := find_gpu(product):
+        return entry.gpu.name != name
+    # One that is not built in still shows its model number, unless the driver knows none.
+    return bool(re.search(r"\d", product)) and name.partition("-")[0] not in _words(product)
+
+
 def find_system(text: str) -> System | None:
     """The system that a name or an alias means, in any case and with any separator."""
     name = re.sub(r"[\s_-]+", "-", text.strip().lower())

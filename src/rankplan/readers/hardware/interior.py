@@ -10,6 +10,8 @@ from rankplan.spec.value import Default, Value
 
 Islands = tuple[tuple[int, ...], ...]
 
+_BRIDGED_GPUS = 2
+
 
 class Interior(Value, frozen=True, kw_only=True):
     gpus: tuple[int, ...]
@@ -46,7 +48,7 @@ def resolve_interior(
         full_mesh=mesh,
         mesh_share=(widest_used - 1) / (widest - 1) if mesh else 1.0,
     )
-    return interior, notes + _disagreement(interior, choice)
+    return interior, notes + _disagreement(interior, choice, kind)
 
 
 def _gpu_count(
@@ -71,10 +73,21 @@ def _gpu_count(
     return count, (Default("cluster.gpus_per_node", str(count), why),)
 
 
-def _disagreement(interior: Interior, choice: GpuChoice) -> Notes:
-    if choice.built_in and choice.entry.nvlink_gpus > 1 and not interior.has_nvlink:
+def _disagreement(interior: Interior, choice: GpuChoice, kind: NodeType | None) -> Notes:
+    """Between the node file's NVLink and that of a built-in GPU."""
+    entry, name = choice.entry, choice.gpu.name
+    if not choice.built_in or not (kind and kind.nvlink_islands):
+        return ()
+    if entry.nvlink_gpus > 1 and not interior.has_nvlink:
         return (
-            f"The node file shows no NVLink, though {choice.gpu.name} usually has it: "
+            f"The node file shows no NVLink, though {name} usually has it: "
             "its GPUs are costed as joined by PCIe.",
+        )
+    shown, most = max(map(len, kind.nvlink_islands)), _BRIDGED_GPUS if entry.nvlink else 1
+    if entry.nvlink_gpus <= most < shown and not choice.whole_node:
+        return (
+            f"The node file shows NVLink among {shown} GPUs, though {name} has "
+            f"{'it only in pairs' if entry.nvlink else 'none'}. The plan takes the file's wiring "
+            "with that GPU's rates: check cluster.gpu and cluster.node.",
         )
     return ()

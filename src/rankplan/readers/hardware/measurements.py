@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from rankplan.errors import InputError
 from rankplan.readers.hardware.figures import Figures
-from rankplan.readers.hardware.measured import (
+from rankplan.readers.hardware.links import assumed_link
+from rankplan.readers.hardware.notes import Notes
+from rankplan.readers.hardware.readings import (
     LinkName,
     Machine,
     Reading,
@@ -14,7 +16,6 @@ from rankplan.readers.hardware.measured import (
     probe_warnings,
     sweep_reading,
 )
-from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.hardware.section import LinksSection
 from rankplan.readers.hardware.sources import Measured
 from rankplan.spec.hardware import Link
@@ -30,13 +31,14 @@ def with_measurements(files: Sequence[Measured], machine: Machine, given: LinksS
             readings += [sweep_reading(sweep, file, machine) for sweep in content]
         elif content.links:
             readings += probe_readings(content, file, machine)
-            warnings += probe_warnings(content, file, machine)
+            warnings += probe_warnings(content, file)
         else:
             raise InputError(
                 f"{file} holds no measured link",
                 place="cluster.measurements",
                 remedy="Run the probe on at least two ranks.",
             )
+    warnings += dict.fromkeys(flaw for each in readings for flaw in each.flaws)
     figures = machine.figures
     for name in dict.fromkeys(each.link for each in readings):
         old = getattr(figures, name)
@@ -53,8 +55,9 @@ def with_measurements(files: Sequence[Measured], machine: Machine, given: LinksS
 
 
 def _measured(readings: Sequence[Reading], old: Link, machine: Machine) -> tuple[Link, Notes]:
-    """Of several readings the slowest counts, and one from CPUs only where there is no other."""
+    """The slowest reading counts; one from CPUs or with a flaw only where there is no better."""
     readings = [each for each in readings if each.on_gpus] or readings
+    readings = [each for each in readings if not each.flaws] or readings
     slowest = min(readings, key=lambda each: each.bandwidth_gb_s)
     bandwidth_gb_s, basis = slowest.bandwidth_gb_s, slowest.basis
     notes: Notes = slowest.caveats
@@ -72,7 +75,10 @@ def _measured(readings: Sequence[Reading], old: Link, machine: Machine) -> tuple
     if latency_us is None:
         latency_us, basis = old.latency_us, f"{basis}; the latency is not measured"
         key = f"cluster.links.{slowest.link}.latency_us"
-        notes += (Default(key, f"{latency_us:g}", old.basis),)
+        notes += () if slowest.flaws else (Default(key, f"{latency_us:g}", old.basis),)
+    if slowest.flaws:
+        link = Link(bandwidth_gb_s, latency_us, "assumed", f"{basis}; no proof for this job")
+        return link, (*notes, assumed_link(slowest.link, link))
     return Link(bandwidth_gb_s, latency_us, "measured", basis), notes
 
 

@@ -12,11 +12,11 @@ from rankplan.readers.hardware.gpu import GpuChoice, choose_gpu, with_rates
 from rankplan.readers.hardware.interior import resolve_interior
 from rankplan.readers.hardware.kinds import keep_alike, main_type, other_kinds, product_mismatch
 from rankplan.readers.hardware.links import line_rate_gbps
-from rankplan.readers.hardware.measured import Machine
 from rankplan.readers.hardware.measurements import measured_oversubscription, with_measurements
 from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
 from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.hardware.partly_free import free_nodes, listed_gpus
+from rankplan.readers.hardware.readings import Machine
 from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
 from rankplan.readers.hardware.sources import Sources, read_sources
 from rankplan.spec.cluster import Cluster, NodeType

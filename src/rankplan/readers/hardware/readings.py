@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from rankplan.catalog import find_gpu
+from rankplan.catalog import gpus, is_another_gpu
 from rankplan.hostlist import some_hosts
 from rankplan.plural import counted
 from rankplan.readers.hardware.figures import Figures
@@ -12,6 +12,8 @@ from rankplan.spec.probe import Probe
 from rankplan.spec.value import Value
 
 LinkName = Literal["intra_node", "pcie", "inter_node"]
+
+_UNPROVEN = "Its rates do not count as measured, and are used only where there are no others."
 
 
 class Machine(Value, frozen=True, kw_only=True):
@@ -30,6 +32,7 @@ class Reading(Value, frozen=True, kw_only=True):
     basis: str
     on_gpus: bool = True
     caveats: tuple[str, ...] = ()
+    flaws: tuple[str, ...] = ()  # why it proves nothing about the job's link, as warnings
 
 
 def _in_node(ranks: int, machine: Machine) -> LinkName:
@@ -39,22 +42,28 @@ def _in_node(ranks: int, machine: Machine) -> LinkName:
 
 def sweep_reading(sweep: Sweep, file: str, machine: Machine) -> Reading:
     per_node = sweep.ranks_per_node or min(sweep.ranks, machine.gpus_per_node)
-    nodes, bus_gb_s = max(round(sweep.ranks / per_node), 1), sweep.largest.bus_gb_s
-    if sweep.ranks > per_node:
-        nodes = max(nodes, 2)
+    nodes = max(round(sweep.ranks / per_node), 2) if sweep.ranks > per_node else 1
+    bus_gb_s = sweep.largest.bus_gb_s
     basis = (
         f"{file}: nccl-tests {sweep.operation}, {sweep.ranks:,} ranks on {counted(nodes, 'node')}, "
         f"bus bandwidth {bus_gb_s:g} GB/s"
     )
-    caveats = _doubts(sweep, file, per_node, machine)
+    caveats = _caveats(sweep, file, per_node, machine)
+    flaws = _other_gpu(sweep.gpu, file, machine)
+    if sweep.fault:
+        flaws += (f"{file}, {sweep.fault}. {_UNPROVEN} Find why before you run a job.",)
     # Whatever the algorithm, this much of the tensor leaves each node.
     least_gb_s = bus_gb_s * (1 - 1 / nodes) / (1 - 1 / sweep.ranks)
     in_rack = sweep.ranks <= machine.domain_gpus > machine.gpus_per_node
     if nodes == 1 or (in_rack and least_gb_s > machine.line_gb_s):
         # Small messages there time the kernel's launch, which engines avoid with CUDA graphs.
-        link = _in_node(sweep.ranks, machine)
         return Reading(
-            link=link, bandwidth_gb_s=bus_gb_s, latency_us=None, basis=basis, caveats=caveats
+            link=_in_node(sweep.ranks, machine),
+            bandwidth_gb_s=bus_gb_s,
+            latency_us=None,
+            basis=basis,
+            caveats=caveats,
+            flaws=flaws,
         )
     node_gb_s, caveat = _node_rate(bus_gb_s, least_gb_s, nodes, machine)
     return Reading(
@@ -63,6 +72,7 @@ def sweep_reading(sweep: Sweep, file: str, machine: Machine) -> Reading:
         latency_us=sweep.small_us and sweep.small_us / _steps(sweep, per_node, nodes),
         basis=f"{basis}; {node_gb_s:.4g} GB/s shared by {counted(per_node, 'GPU')}",
         caveats=caveats + ((f"{file}: {caveat}",) if caveat else ()),
+        flaws=flaws,
     )
 
 
@@ -94,54 +104,48 @@ def _steps(sweep: Sweep, per_node: int, nodes: int) -> int:
     return 2 * (per_node - 1 + math.ceil(math.log2(nodes)))  # small messages take a tree
 
 
-def _doubts(sweep: Sweep, file: str, per_node: int, machine: Machine) -> tuple[str, ...]:
-    doubts = _other_gpu(sweep.gpu, file, machine)
-    if sweep.fault:
-        doubts += (
-            f"{file}, {sweep.fault}. Its rates are used, but find why before you run a job.",
-        )
+def _caveats(sweep: Sweep, file: str, per_node: int, machine: Machine) -> tuple[str, ...]:
     if sweep.ranks_per_node is None:
-        doubts.append(
+        return (
             f"{file} does not list its ranks. Its rates imply {sweep.ranks:,}, taken as "
-            f"{per_node} a node."
+            f"{per_node} a node.",
         )
-    elif (used := per_node * sweep.groups) != machine.gpus_per_node:
-        doubts.append(
+    if (used := per_node * sweep.groups) != machine.gpus_per_node:
+        return (
             f"{file} ran on {counted(used, 'GPU')} a node, and the job has "
-            f"{machine.gpus_per_node}, so each GPU's share may differ."
+            f"{machine.gpus_per_node}, so each GPU's share may differ.",
         )
-    return tuple(doubts)
+    return ()
 
 
-def _other_gpu(name: str | None, file: str, machine: Machine) -> list[str]:
+def _other_gpu(product: str | None, file: str, machine: Machine) -> tuple[str, ...]:
     own = machine.figures.gpu.name
-    entry = find_gpu(name) if name else None
-    if entry and find_gpu(own) and entry.gpu.name != own:
-        return [f"{file} was measured on {name}, and the job runs on {own}."]
-    return []
+    if product and own in gpus() and is_another_gpu(product, own):
+        return (f"{file} was measured on {product:.80}, and the job runs on {own}. {_UNPROVEN}",)
+    return ()
 
 
 def probe_readings(probe: Probe, file: str, machine: Machine) -> list[Reading]:
     # Uplinks are costed apart, so the rate inside a leaf comes first.
     between = [each for each in ("intra_leaf", "inter_node", "inter_leaf") if each in probe.links]
-    readings = []
-    for reach, fit in probe.links.items():
-        if reach in ("intra_node", *between[:1]):
-            inside = reach == "intra_node"
-            readings.append(
-                Reading(
-                    link=_in_node(machine.gpus_per_node, machine) if inside else "inter_node",
-                    bandwidth_gb_s=fit.bandwidth_gb_s,
-                    latency_us=fit.latency_us,
-                    basis=f"{file}: rankplan probe on {probe.backend}, {reach}",
-                    on_gpus=probe.backend == "nccl",
-                )
-            )
-    return readings
+    flaws = _other_gpu(next((each.gpu_name for each in probe.ranks), None), file, machine)
+    inside = _in_node(machine.gpus_per_node, machine)
+    return [
+        Reading(
+            link=inside if reach == "intra_node" else "inter_node",
+            bandwidth_gb_s=fit.bandwidth_gb_s,
+            latency_us=fit.latency_us,
+            basis=f"{file}: rankplan probe on {probe.backend}, {reach}",
+            on_gpus=probe.backend == "nccl",
+            flaws=flaws,
+        )
+        for reach, fit in probe.links.items()
+        if reach in ("intra_node", *between[:1])
+    ]
 
 
-def probe_warnings(probe: Probe, file: str, machine: Machine) -> list[str]:
-    warnings = _other_gpu(next((each.gpu_name for each in probe.ranks), None), file, machine)
+def probe_warnings(probe: Probe, file: str) -> list[str]:
+    warnings = []
     if probe.backend != "nccl":
         warnings.append(
             f"{file} was measured on {probe.backend}, between CPUs. Its figures are not those of "
