@@ -1,4 +1,4 @@
-"""Each engine's defaults, as its source sets them. docs/serving-memory.md names the files."""
+"""Each engine's defaults, as its source sets them. docs/frameworks.md names the files."""
 
 import re
 

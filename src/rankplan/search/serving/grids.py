@@ -1,4 +1,4 @@
-"""How the engines share out experts. docs/serving-memory.md names the source of each rule."""
+"""How the engines share out experts. docs/frameworks.md names the source of each rule."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Why an engine would refuse a layout. docs/serving-memory.md names the source of each rule."""
+"""Why an engine would refuse a layout. docs/frameworks.md names the source of each rule."""
 
 from collections.abc import Iterator
 
