@@ -41,11 +41,11 @@ NIC Legend:
   NIC2: mlx5_11
 """
 _SERVER = """\
-import json, os, subprocess, sys
+import json, os, sys
 report = {"arguments": sys.argv[1:], "env": dict(os.environ), "host": os.uname().nodename}
 print(json.dumps(report), flush=True)
 if "--stay" in sys.argv and os.environ.get("FAIL_ON") != report["host"]:
-    subprocess.run(["sleep", "120"])
+    os.spawnlp(os.P_WAIT, "sleep", "sleep", "120")
 sys.exit(7 if os.environ.get("FAIL_ON") == report["host"] else 0)
 """
 
@@ -93,7 +93,7 @@ def fake_vllm(folder):
     """Prints how it was started. With --stay, it then waits in a child, as a server would."""
     program = folder / "bin" / "vllm"
     program.parent.mkdir(exist_ok=True)
-    program.write_text(f"#!{sys.executable}\n{_SERVER}")
+    program.write_text(f"#!{sys.executable} -S\n{_SERVER}")
     program.chmod(0o755)
     return program
 
