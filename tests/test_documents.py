@@ -3,6 +3,7 @@ import math
 import pytest
 
 from rankplan.errors import InputError
+from rankplan.readers import yaml_text
 from rankplan.readers.documents import load_document, load_json
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
@@ -103,3 +104,24 @@ def test_bad_json_is_refused_with_line_and_cause(text, message):
 
 def test_a_caller_may_allow_infinity():
     assert load_json("[Infinity]", "f", allow_non_finite=True) == [math.inf]
+
+
+WORDS = [f"n{at}.x-y" if at % 3 else str(at) for at in range(100)]
+BLOCK, FLOW = "".join(f"  - {word}\n" for word in WORDS), ", ".join(WORDS)
+
+
+@pytest.mark.parametrize(
+    ("text", "in_lists"),
+    [
+        (f"a:\n{BLOCK}b:\n{BLOCK}    goes on\nc: 1", True),
+        (f"a: [{FLOW}]\nb: [é, [{FLOW}: 1],\n  " + FLOW.replace(" ", "\n  ") + "]\nc: 1", True),
+        (f"a: |\n{BLOCK}b:\n{BLOCK}", False),
+        (f"a: {{k, {FLOW}}}\nb: '[{FLOW}]'\nc:\n- x, {FLOW}\n# [{FLOW}]", False),
+    ],
+    ids=["block", "flow", "in a literal", "in a mapping, strings and a comment"],
+)
+def test_long_lists_are_read_as_the_parser_alone_reads_them(monkeypatch, text, in_lists):
+    parsed, parse = [], yaml_text._parse
+    monkeypatch.setattr(yaml_text, "_parse", lambda *given: parsed.append(given) or parse(*given))
+    assert load_document(text, None) == parse(text, {})
+    assert (len(parsed[-1][0]) < len(text) / 4) == in_lists

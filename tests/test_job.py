@@ -221,5 +221,8 @@ def test_real_jobs_read_and_match_the_schema(shared, name):
     ],
 )
 def test_the_schema_tells_good_jobs_from_bad(job, valid):
-    jsonschema.Draft202012Validator.check_schema(job_schema())
     assert jsonschema.Draft202012Validator(job_schema()).is_valid(job) == valid
+
+
+def test_the_schema_is_a_valid_json_schema():
+    jsonschema.Draft202012Validator.check_schema(job_schema())

@@ -147,3 +147,9 @@ def test_mangled_text_ends_in_a_job_or_an_input_error(tmp_path_factory, job, quo
     path = tmp_path_factory.getbasetemp() / "mangled.yaml"
     path.write_text(text[:at] + junk + text[at + cut :], encoding="utf-8")
     assert_job_or_plain_refusal(path)
+
+
+def test_a_list_is_refused_by_its_start(tmp_path):
+    (path := tmp_path / "job.yaml").write_text("# hosts\n---\n- a: 1\n- [never closed\n")
+    with pytest.raises(InputError, match="holds a list, not a job"):
+        read_job(path)

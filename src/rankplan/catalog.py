@@ -1,9 +1,10 @@
 """The GPUs and systems that are known by name, read from the package's data files."""
 
 import re
+import tomllib
 from functools import cache
 from importlib.resources import files
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,7 +15,6 @@ from rankplan.units import GIB, MIB
 _USUAL_NETWORK = "rdma"
 # Words of a product name that never tell two GPUs apart.
 _FILLER = frozenset({"nvidia", "amd", "tesla", "instinct", "hbm", "hgx", "gpu"})
-_T = TypeVar("_T")
 
 
 class Network(Value, frozen=True):
@@ -90,6 +90,11 @@ class _SystemRow(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class _SystemFile(Value, frozen=True):
     network: dict[str, Network]
     system: dict[str, _SystemRow]
+
+
+def data_file(name: str) -> dict[str, Any]:
+    """The content of the package's data/NAME.toml."""
+    return tomllib.loads((files("rankplan") / "data" / f"{name}.toml").read_text("utf-8"))
 
 
 @cache
@@ -184,13 +189,9 @@ def _system(name: str, row: _SystemRow) -> System:
 
 @cache
 def _gpu_file() -> _GpuFile:
-    return _load("gpus.toml", _GpuFile)
+    return msgspec.convert(data_file("gpus"), _GpuFile)
 
 
 @cache
 def _system_file() -> _SystemFile:
-    return _load("systems.toml", _SystemFile)
-
-
-def _load(name: str, shape: type[_T]) -> _T:
-    return msgspec.toml.decode((files("rankplan") / "data" / name).read_bytes(), type=shape)
+    return msgspec.convert(data_file("systems"), _SystemFile)

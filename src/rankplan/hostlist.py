@@ -12,6 +12,9 @@ from rankplan.plural import and_more
 MAX_NAMES = 1_000_000
 MAX_NAME_LENGTH = 253  # the longest name that DNS holds
 MAX_CPUS = 65_536
+MAX_SWITCHES = 32_768  # Slurm numbers switches in 16 bits
+# Generators gather the nodes that they could not locate under switches of these names.
+PLACEHOLDER_NAMES = frozenset({"none", "unknown", "no-topology"})
 _MAX_DIGITS = 18  # Slurm keeps a host's number in 64 bits
 _SLURM_MAX_RANGE = 65_536  # Slurm refuses a longer range
 _HOSTS_SHOWN = 12
@@ -54,7 +57,7 @@ def check_host_name(name: str) -> str:
 
 def count(text: str) -> int:
     """How many names `expand` would give, without building them."""
-    if _PLAIN_LIST.fullmatch(text) and text.count(",") < MAX_NAMES:
+    if _is_plain(text):
         return text.count(",") + 1
     return sum(_size(term) for term in _terms(text))
 
@@ -64,7 +67,7 @@ def expand(text: str, *, hosts: bool = True) -> list[str]:
 
     With `hosts=False` the names are labels, such as those of switches, and may hold any sign.
     """
-    if _PLAIN_LIST.fullmatch(text) and text.count(",") < MAX_NAMES:
+    if _is_plain(text):
         return text.split(",")
     names: list[str] = []
     for term in list(_terms(text)):
@@ -113,7 +116,7 @@ def natural_key(name: str) -> tuple[tuple[str | int, ...], str]:
 
 def natural_order(names: Sequence[str]) -> list[int]:
     """The indices that sort `names` by `natural_key`; quick where each ends in its only number."""
-    stems = [name.rstrip("0123456789") for name in names]
+    stems = [name.rstrip(_DIGITS) for name in names]
     keys: Sequence[Any]
     if re.search("[0-9]", "".join(set(stems))):
         keys = [natural_key(name) for name in names]
@@ -142,6 +145,10 @@ def parse_cpu_list(text: str) -> list[int]:
 def format_cpu_list(cpus: Iterable[int]) -> str:
     """The Linux list of these CPUs, as `taskset -c` takes it."""
     return ",".join(_ranges([str(cpu) for cpu in sorted(set(cpus))]))
+
+
+def _is_plain(text: str) -> bool:
+    return bool(_PLAIN_LIST.fullmatch(text)) and text.count(",") < MAX_NAMES
 
 
 def _terms(text: str) -> Iterator[_Term]:

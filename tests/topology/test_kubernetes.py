@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from rankplan.errors import InputError
 from rankplan.readers.topology import kubernetes
-from rankplan.readers.topology.kubernetes_yaml import plain_yaml
+from rankplan.readers.topology.plain_yaml import plain_yaml
 from rankplan.readers.topology.source import Options, Source
 
 GKE = ("cloud.google.com/gce-topology-block", "cloud.google.com/gce-topology-subblock")

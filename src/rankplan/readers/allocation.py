@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from rankplan.errors import InputError
 from rankplan.hostlist import expand, parse_cpu_list
 from rankplan.readers.hardware import ClusterSection, resolve_hardware
-from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, LinkSection, LinksSection
+from rankplan.readers.hardware.section import LinkSection, LinksSection
 from rankplan.readers.topology import parse_cluster, read_cluster, split_hosts
+from rankplan.readers.topology.interior import MAX_GPUS_PER_NODE
 from rankplan.readers.topology.live import TIME_LIMIT_S, tool_output
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
@@ -42,7 +43,7 @@ def node_names(hostlist: str, place: str) -> list[str]:
     try:
         names = list(dict.fromkeys(expand(hostlist)))
     except InputError as error:
-        raise InputError(error.problem, place=place, remedy=error.remedy) from None
+        raise error.within(place=place) from None
     if not names:
         raise InputError("names no node", place=place, remedy="Give a list such as gpu[01-04].")
     return names

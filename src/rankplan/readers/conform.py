@@ -16,11 +16,10 @@ import numpy as np
 from msgspec import inspect as types
 
 from rankplan.errors import InputError
-from rankplan.readers.located import KeyPath
+from rankplan.readers.located import TRUTH_WORDS, KeyPath
 from rankplan.readers.models.section import MAX_PARAMETERS, MIN_PARAMETERS
 from rankplan.readers.wording import describe_type, show
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 1e30
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]"
 # The names that frameworks and config files give to the same things.
@@ -103,7 +102,7 @@ class _Checker:
                 return _option(value, wanted, path)
             case types.StrType():
                 return _text(value, wanted, path)
-        return _TRUTH[value.lower()] if isinstance(value, str) else value
+        return TRUTH_WORDS[value.lower()] if isinstance(value, str) else value
 
     def section(self, given: Mapping[Any, Any], wanted: types.StructType, path: KeyPath) -> object:
         fields = {field.encode_name: field for field in wanted.fields}
@@ -169,7 +168,9 @@ def _is_kind(value: object, wanted: types.Type) -> bool:
         case types.LiteralType():
             return isinstance(value, str) if isinstance(wanted.values[0], str) else number
         case types.BoolType():
-            return isinstance(value, bool) or (isinstance(value, str) and value.lower() in _TRUTH)
+            return isinstance(value, bool) or (
+                isinstance(value, str) and value.lower() in TRUTH_WORDS
+            )
         case types.StructType() | types.DictType():
             return isinstance(value, Mapping)
     return isinstance(wanted, types.CollectionType) and isinstance(value, list | tuple)

@@ -5,7 +5,7 @@ import re
 
 from rankplan.errors import InputError
 from rankplan.readers.json_text import locate_json, parse_json, syntax_error
-from rankplan.readers.located import Document
+from rankplan.readers.located import Document, line_at
 from rankplan.readers.text import too_large, unwrap_paste
 
 __all__ = ["MAX_DOCUMENT_BYTES", "Document", "load_document", "load_json"]
@@ -68,7 +68,7 @@ def _yaml(text: str) -> Document:
             if not error.problem.startswith("not valid"):
                 raise
             last = error
-    line = text.count("\n", 0, tab.start()) + 1
+    line = line_at(text, tab.start())
     remedy = f"{last.remedy} Indent with spaces alone: line {line} has a tab."
     raise InputError(last.problem, place=last.place, remedy=remedy)
 

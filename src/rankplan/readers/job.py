@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from rankplan.readers.job_workload import (
     resolve_training,
 )
 from rankplan.readers.models import resolve_model, with_typical_shape
-from rankplan.readers.text import NO_SUCH_FILE, read_text
+from rankplan.readers.text import named_at, read_text
 from rankplan.readers.wording import show
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Serving, Training
@@ -36,6 +37,7 @@ _WORKLOADS = ("serve", "train")
 _TRAINING_PINS = tuple(key for key in Pins.__struct_fields__ if key not in DEGREES)
 _SHORT_FOR = {"model": "config", "cluster": "base"}  # the key that a section's string stands for
 _WHOLE_VALUES = ("input_tokens", "output_tokens")  # shares of two distributions do not mix
+_LIST_START = r"(?:\s++|#.*+|---)*+(?:-\s|\[\s*+[{\"'])"
 _OUTLINE = "A job has the keys model, cluster, and serve or train."
 
 
@@ -77,7 +79,9 @@ def _open(source: object) -> tuple[str | None, Path, Document]:
     if not file:
         raise InputError("the job's file name is empty", remedy="Check for an unset variable.")
     path = Path(file)
-    document = load_document(read_text(path, MAX_JOB_BYTES), file)
+    text = read_text(path, MAX_JOB_BYTES)
+    # A long list takes seconds to parse, and its start is enough to refuse it.
+    document = Document([]) if re.match(_LIST_START, text) else load_document(text, file)
     if document.value is None:
         raise InputError("is empty", file=file, remedy=_OUTLINE)
     if not isinstance(document.value, dict):
@@ -149,14 +153,14 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
             model, assumed = with_typical_shape(model, job.model)
             defaults += assumed
     except InputError as error:
-        raise _in_section(error, "model") from None
+        raise named_at(error, "model") from None
     pins = _pins(job, model)
     try:
         hardware, assumed = resolve_hardware(
             job.cluster, folders["cluster"], needs_rates=job.train is not None
         )
     except InputError as error:
-        raise _in_section(error, "cluster") from None
+        raise named_at(error, "cluster") from None
     _check_gpus(job.train or job.serve, pins, hardware)
     workload: Serving | Training
     if job.train:
@@ -193,14 +197,6 @@ def _with_measurements(resolved: Job, job: JobFile, folder: Path) -> Job:
 
         return with_runs(resolved, workload, job.train.measured_runs)
     return resolved
-
-
-def _in_section(error: InputError, section: str) -> InputError:
-    if error.problem != NO_SUCH_FILE:
-        return error.within(place=section)
-    # The fault is in the job that names the file.
-    remedy = "Correct the path; in a job file it is relative to that file."
-    return InputError(f"there is no file {error.file}", place=section, remedy=remedy)
 
 
 def _pins(job: JobFile, model: Model) -> Pins:

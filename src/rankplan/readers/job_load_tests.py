@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rankplan.errors import InputError
 from rankplan.readers.job_file import LoadTestSection, ServedLayout
 from rankplan.readers.load_tests import read_load_tests
-from rankplan.readers.text import NO_SUCH_FILE
+from rankplan.readers.text import named_at
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.load_test import LoadTest
 
@@ -23,10 +23,7 @@ def with_load_tests(
         try:
             runs = read_load_tests(folder / section.file)
         except InputError as error:
-            if error.problem != NO_SUCH_FILE:
-                raise
-            remedy = "Correct the path; in a job file it is relative to that file."
-            raise InputError(f"there is no file {error.file}", place=place, remedy=remedy) from None
+            raise named_at(error, place) from None
         tests += [_laid_out(run, section.layout, job, serving, place) for run in runs]
     return replace(job, workload=replace(serving, load_tests=tuple(tests)))
 

@@ -9,6 +9,7 @@ from rankplan.spec.value import Value
 
 MAX_DEPTH = 64
 MAX_NUMBER_DIGITS = 100
+TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 KeyPath = tuple[str, ...]  # keys as text, and positions in lists as text too
 
@@ -26,6 +27,10 @@ class Document(Value, frozen=True):
         keys = tuple(str(key) for key in path)
         found = (self.lines.get(keys[:length]) for length in range(len(keys), 0, -1))
         return next((line for line in found if line), None)
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
 
 
 def place_at(line: int | None, path: Sequence[str] = ()) -> str:

@@ -14,8 +14,8 @@ from rankplan.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
 PIPE_WAIT_S = 30.0  # `<(ssh node nvidia-smi topo -m)` may take a while
-NO_SUCH_FILE = "no such file"
 
+_NO_SUCH_FILE = "no such file"
 _CHUNK_BYTES = 2**20
 _SAMPLE = 4096
 _BOMS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
@@ -53,7 +53,7 @@ def read_text(path: Path, limit_bytes: int = MAX_FILE_BYTES) -> str:
     except InputError as error:
         raise error.within(file=str(path)) from None
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(NO_SUCH_FILE, file=str(path), remedy="Check the path.") from None
+        raise InputError(_NO_SUCH_FILE, file=str(path), remedy="Check the path.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
@@ -81,7 +81,19 @@ def unwrap_paste(text: str) -> str:
     return textwrap.dedent(text)
 
 
-def describe_size(size_bytes: int) -> str:
+def no_such_file(path: object, place: str) -> InputError:
+    """The fault is in the job that names the file, at `place`."""
+    remedy = "Correct the path; in a job file it is relative to that file."
+    return InputError(f"there is no file {path}", place=place, remedy=remedy)
+
+
+def named_at(error: InputError, place: str) -> InputError:
+    """An error from reading what a job names at `place`."""
+    is_missing = error.problem == _NO_SUCH_FILE
+    return no_such_file(error.file, place) if is_missing else error.within(place=place)
+
+
+def _describe_size(size_bytes: int) -> str:
     for unit, scale in (("MiB", 2**20), ("KiB", 2**10)):
         if size_bytes >= scale:
             return f"{size_bytes / scale:.4g} {unit}"
@@ -90,7 +102,7 @@ def describe_size(size_bytes: int) -> str:
 
 def too_large(limit_bytes: int, file: str | None = None) -> InputError:
     return InputError(
-        f"is larger than the limit of {describe_size(limit_bytes)} for this kind of file",
+        f"is larger than the limit of {_describe_size(limit_bytes)} for this kind of file",
         file=file,
         remedy="Check that it is the right file.",
     )

@@ -1,6 +1,7 @@
-"""Values and types in the words of a message."""
+"""Values, names and types in the words of a message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
 
 from msgspec import inspect as types
 
@@ -31,6 +32,14 @@ def show(value: object) -> str:
         case list() | tuple():
             return "a list"
     return f"a Python {type(value).__name__}"
+
+
+def suggestion(text: str, known: Collection[str]) -> str:
+    """A sentence that offers the nearest known names, or all of them when none is near."""
+    wanted = text.strip().lower()[:80]
+    near = [name for name in known if wanted and wanted in name][:3]
+    near = near or get_close_matches(wanted, known, n=1)
+    return f"Did you mean {' or '.join(near)}?" if near else f"Known: {', '.join(known)}."
 
 
 def describe_type(choices: Sequence[types.Type]) -> str:

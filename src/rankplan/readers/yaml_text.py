@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -13,11 +14,13 @@ from rankplan.readers.located import (
     MAX_NUMBER_DIGITS,
     Document,
     KeyPath,
+    line_at,
     place_at,
     repeated_key,
     too_deep,
     too_many_digits,
 )
+from rankplan.readers.yaml_runs import Runs, without_runs
 
 MAX_ALIASED_VALUES = 100_000
 
@@ -33,22 +36,34 @@ def parse_yaml(text: str) -> Document:
     if odd := re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text):
         raise InputError(
             f"holds the control character U+{ord(odd[0]):04X}",
-            place=place_at(text.count("\n", 0, odd.start()) + 1),
+            place=place_at(line_at(text, odd.start())),
             remedy="Remove it.",
         )
     # The scanner looks far ahead, in quadratic time, before it yields a run of brackets.
     if run := re.search(rf"(?:[\[{{] *){{{MAX_DEPTH + 1}}}", text):
-        raise too_deep(text.count("\n", 0, run.start()) + 1)
+        raise too_deep(line_at(text, run.start()))
+    shorter, runs = without_runs(text)
+    if runs:
+        with suppress(InputError):  # the whole text shows the fault as it was written
+            document = _parse(shorter, runs)
+            if not runs:  # one that is left over lay in a string or a comment
+                return document
+    return _parse(text, {})
+
+
+def _parse(text: str, runs: Runs) -> Document:
+    """Takes out of `runs` each one that it puts back into its list."""
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text)).document()
+        return _Builder(YAML(typ="safe", pure=True).parse(text), runs).document()
     # The scanner lets Python's own errors out on a bad escape or %YAML directive.
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise _syntax_error(error, text) from None
 
 
 class _Builder:
-    def __init__(self, stream: Iterator[Any]) -> None:
+    def __init__(self, stream: Iterator[Any], runs: Runs) -> None:
         self.stream = stream
+        self.runs = runs
         self.lines: dict[KeyPath, int] = {}
         self.spellings: dict[KeyPath, str] = {}
         self.anchors: dict[str, tuple[object, KeyPath]] = {}
@@ -72,7 +87,8 @@ class _Builder:
             raise _at(event, f"the tag {tag} is not supported", "Give a plain value.")
         value: object
         if isinstance(event, events.ScalarEvent):
-            value = event.value if event.style or tag == "str" else self.scalar(event, path)
+            is_text = event.style or tag == "str"
+            value = event.value if is_text else self.scalar(event.value, _line(event), path)
         elif len(path) >= MAX_DEPTH:
             raise too_deep(_line(event))
         elif isinstance(event, events.MappingStartEvent):
@@ -83,13 +99,13 @@ class _Builder:
             self.anchors[event.anchor] = (value, path)
         return value
 
-    def scalar(self, event: Any, path: KeyPath) -> object:
+    def scalar(self, text: str, line: int, path: KeyPath) -> object:
         try:
-            value = _resolve(event.value)
+            value = _resolve(text)
         except OverflowError:
-            raise too_many_digits(path, _line(event)) from None
+            raise too_many_digits(path, line) from None
         if isinstance(value, int | float):
-            self.spellings[path] = event.value
+            self.spellings[path] = text
         return value
 
     def sequence(self, path: KeyPath) -> list[object]:
@@ -98,6 +114,11 @@ class _Builder:
             inner = (*path, str(len(items)))
             self.lines[inner] = _line(event)
             items.append(self.node(event, inner))
+            start = event.start_mark.index, getattr(event, "value", "")
+            for line, word in self.runs.pop(start, ()):
+                inner = (*path, str(len(items)))
+                self.lines[inner] = line
+                items.append(self.scalar(word, line, inner))
         return items
 
     def mapping(self, path: KeyPath) -> dict[str, object]:

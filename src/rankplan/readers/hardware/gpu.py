@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from rankplan.catalog import GpuEntry, System, find_gpu, gpus, unmeasured_nvlink_share
 from rankplan.errors import InputError
-from rankplan.readers.hardware.notes import Notes, suggestion
+from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.hardware.section import GpuSection
+from rankplan.readers.wording import suggestion
 from rankplan.spec.hardware import Gpu, Link
 from rankplan.spec.value import Default, Value
 

@@ -71,7 +71,7 @@ def _available_names(section: ClusterSection) -> list[str] | None:
     try:
         names = list(dict.fromkeys(expand(",".join(as_tuple(section.available)))))
     except InputError as error:
-        raise InputError(error.problem, place="cluster.available", remedy=error.remedy) from None
+        raise error.within(place="cluster.available") from None
     if not 1 <= len(names) <= MAX_NODES:
         raise InputError(
             f"the hostlist names {counted(len(names), 'node')}",

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rankplan.errors import InputError
 from rankplan.hostlist import count, expand, format_cpu_list, parse_cpu_list, some_hosts
-from rankplan.readers.hardware.section import MAX_GPUS_PER_NODE, MAX_NODES, ClusterSection
+from rankplan.readers.hardware.section import MAX_NODES, ClusterSection
+from rankplan.readers.topology.interior import MAX_GPUS_PER_NODE
 from rankplan.readers.wording import show
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.hardware import FreeNode
@@ -24,7 +25,7 @@ def listed_gpus(section: ClusterSection) -> dict[str, Gpus]:
         try:
             names = expand(hosts)
         except InputError as error:
-            raise InputError(error.problem, place=place, remedy=error.remedy) from None
+            raise error.within(place=place) from None
         if repeated := [name for name in names if name in found]:
             problem = f"{some_hosts(repeated)}: listed twice"
             raise InputError(problem, place=place, remedy="Give each node's GPUs in one entry.")
@@ -40,7 +41,7 @@ def _check_count(hostlists: Iterable[str]) -> None:
         try:
             named = count(hosts)
         except InputError as error:
-            raise InputError(error.problem, place=place, remedy=error.remedy) from None
+            raise error.within(place=place) from None
         total += named
         if not named or total > MAX_NODES:
             problem = "too many nodes are named" if named else "no node is named"

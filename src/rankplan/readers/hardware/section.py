@@ -4,8 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-MAX_NODES = 1_000_000
-MAX_GPUS_PER_NODE = 1024
+from rankplan.hostlist import MAX_NAMES
+from rankplan.readers.topology.interior import MAX_GPUS_PER_NODE
+
+MAX_NODES = MAX_NAMES
 
 # The bounds lie far outside real hardware. They keep infinity and overflow out of the formulas.
 _Figure = Annotated[float, Meta(ge=1e-3, le=1e9)]

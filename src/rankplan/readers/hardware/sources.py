@@ -6,11 +6,12 @@ from pathlib import Path
 
 from rankplan.catalog import System, find_gpu, find_system, systems
 from rankplan.errors import InputError
-from rankplan.readers.hardware.notes import suggestion
 from rankplan.readers.hardware.section import MAX_NODES, ClusterSection, as_tuple
 from rankplan.readers.measurements import read_measurement
 from rankplan.readers.measurements.nccl_tests import Sweep
+from rankplan.readers.text import no_such_file
 from rankplan.readers.topology import read_cluster, read_options, split_hosts
+from rankplan.readers.wording import suggestion
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.probe import Probe
 from rankplan.spec.value import Value
@@ -103,11 +104,7 @@ def _file(folder: Path, name: str, place: str) -> tuple[str | None, Path]:
             f"{path} is a folder, not a file", place=place, remedy="Name a file inside it."
         )
     if not _exists(path):
-        raise InputError(
-            f"there is no file {path}",
-            place=place,
-            remedy="Correct the path; in a job file it is relative to that file.",
-        )
+        raise no_such_file(path, place)
     return hosts, path
 
 

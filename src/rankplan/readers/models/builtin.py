@@ -5,7 +5,8 @@ import functools
 import re
 from collections.abc import Mapping
 
-from rankplan.readers.models.families import family_table, load_data
+from rankplan.catalog import data_file
+from rankplan.readers.models.families import family_table
 from rankplan.readers.models.source import Source
 
 _TUNED = r"[-_ ](instruct|chat|it)$"
@@ -17,7 +18,7 @@ def builtin_sources() -> Mapping[str, tuple[Source, Source | None]]:
     spellings = {size: keys[0] for size, keys in family_table().spellings.items()}
     spellings["tied"] = "tie_word_embeddings"
     found = {}
-    for series in load_data("models.toml")["series"]:
+    for series in data_file("models")["series"]:
         for name, row in series["models"].items():
             facts = series["shared"] | row
             hub_ids = [

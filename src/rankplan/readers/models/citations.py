@@ -1,11 +1,11 @@
 """Where the sizes of each built-in model can be checked."""
 
-from rankplan.readers.models.families import load_data
+from rankplan.catalog import data_file
 
 
 def builtin_citations() -> dict[str, str]:
     return {
         name: series["source"]
-        for series in load_data("models.toml")["series"]
+        for series in data_file("models")["series"]
         for name in series["models"]
     }

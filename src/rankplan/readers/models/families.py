@@ -1,12 +1,11 @@
 """The table of decoder families in data/families.toml."""
 
 import functools
-import tomllib
-from importlib import resources
 from typing import Any
 
 import msgspec
 
+from rankplan.catalog import data_file
 from rankplan.spec.value import Value
 
 
@@ -46,14 +45,10 @@ class Table(Value, frozen=True, kw_only=True):
 
 @functools.cache
 def family_table() -> Table:
-    data = load_data("families.toml")
+    data = data_file("families")
     rows: dict[str, dict[str, Any]] = {}
     for name, row in data["family"].items():
         base = rows.get(row.pop("like", None), {})
         rows[name] = base | {"aliases": [], "left_out": ""} | row
     data["families"] = {key: row for name, row in rows.items() for key in (name, *row["aliases"])}
     return msgspec.convert(data, Table)
-
-
-def load_data(name: str) -> dict[str, Any]:
-    return tomllib.loads((resources.files("rankplan") / "data" / name).read_text("utf-8"))

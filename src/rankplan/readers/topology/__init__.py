@@ -60,7 +60,7 @@ def read_options(labels: Sequence[str], exclude: Sequence[str], host_names: Path
         return options
     from rankplan.readers.topology.aws import parse_host_names
 
-    text = unwrap_paste(read_text(host_names, formats.LARGEST_BYTES))
+    text = read_text(host_names, formats.LARGEST_BYTES)
     return replace(options, host_names=parse_host_names(text, str(host_names)))
 
 
@@ -102,12 +102,9 @@ def _with_what_files_say(options: Options, files: Sequence[_File]) -> Options:
 
     labels, names = options.labels, dict[str, str]()
     for file in listings:
-        try:
-            labels = labels or kubernetes.kueue_levels(file.text) or ()
-            if any(other.format == _AWS for other in files):
-                names |= kubernetes.instance_names(file.text)
-        except InputError as error:
-            raise error.within(file=file.name) from None
+        labels = labels or kubernetes.kueue_levels(file.text) or ()
+        if any(other.format == _AWS for other in files):
+            names |= kubernetes.instance_names(file.text)
     return replace(options, labels=labels, host_names={**names, **options.host_names})
 
 

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankplan.errors import InputError
+from rankplan.hostlist import PLACEHOLDER_NAMES
 from rankplan.plural import listed
 from rankplan.spec.cluster import Cluster, Node
 
 MAX_TIERS = 16
-# Generators gather the nodes that they could not locate under these names.
-_PLACEHOLDERS = frozenset({"none", "unknown", "no-topology"})
 
 
 class Switch(NamedTuple):
@@ -76,7 +75,7 @@ def leaf_cluster(leaves: Sequence[Switch], paths: Mapping[str, tuple[str, ...]])
 
 
 def _is_placeholder(name: str) -> bool:
-    return name.lower() in _PLACEHOLDERS
+    return name.lower() in PLACEHOLDER_NAMES
 
 
 def _tiers(switches: Mapping[str, Switch]) -> list[list[Switch]]:

@@ -72,7 +72,7 @@ def parse(text: str, source: Source) -> Cluster:
 def _is_about_gpus(line: Statement) -> bool:
     check_keys(line, _KEYS, "gres.conf")
     if line.is_cut:
-        raise line.error("the file is cut short in the middle of this line", CUT_SHORT)
+        raise line.cut_short()
     if line.settings.get("nodename") == "":
         raise line.error("NodeName is empty", "List the nodes, or remove the key.")
     if name := line.settings.get("name"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankplan.errors import InputError
+from rankplan.readers.located import line_at
 from rankplan.readers.topology.ib_names import is_aggregation_node
 
 # Data rates, after line coding (InfiniBand Trade Association roadmap).
@@ -51,7 +52,7 @@ def read_dump(text: str) -> Dump:
     usual = re.search(rf"(?im)^[ \t]*+{RECORD_START}", text)
     dump = _records(lines) if usual else _ports(lines)
     if failed := re.search(r"(?i)bad status|timed out|query.{0,40}failed", text):
-        line = text.count("\n", 0, failed.start()) + 1
+        line = line_at(text, failed.start())
         dump.warnings.append(f"A query failed (line {line}), so devices may be missing.")
     return dump
 
@@ -137,10 +138,8 @@ def _describe(dump: Dump, device: str, description: str, line: int) -> None:
 def _plug(dump: Dump, end: tuple[str, int], cable: Cable) -> None:
     known = dump.cables.setdefault(end, cable)
     if (known.peer, known.peer_port) != (cable.peer, cable.peer_port):
-        raise _fault(
-            line=cable.line,
-            problem=f"port {end[1]} of {end[0]} has another link on line {known.line}",
-        )
+        problem = f"port {end[1]} of {end[0]} has another link on line {known.line}"
+        raise _fault(cable.line, problem)
 
 
 def _key(kind: str, guid: str) -> str:

@@ -5,6 +5,7 @@ from typing import get_args
 
 from rankplan.spec.cluster import NvlinkKind, PciDistance
 
+MAX_GPUS_PER_NODE = 1024
 # No GPU has more NVLink ports, so more links than this to its peers must be shared by a switch.
 _MOST_NVLINK_PORTS = 18
 

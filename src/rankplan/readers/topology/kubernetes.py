@@ -17,6 +17,7 @@ from rankplan.readers.topology.kubernetes_objects import Dump, KubeNode, read_du
 from rankplan.readers.topology.source import Source
 from rankplan.readers.topology.structured import place_of
 from rankplan.spec.cluster import Cluster, GpuSlot, Node, NodeType
+from rankplan.spec.node_labels import HOSTNAME_LABEL
 
 _KIND = r"""kind(?<!\wkind)["'\u201d]?\s*+:\s*+["'\u201c]?"""
 NO_NODES = "A Kueue Topology lists label keys and holds no nodes"
@@ -71,14 +72,14 @@ def names_by_instance(dump: Dump) -> dict[str, str]:
 def _levels(dump: Dump, text: str) -> tuple[str, ...] | None:
     found: dict[tuple[str, ...], str] = {}
     for levels, name in dump.topologies.items():
-        if not 0 < len(set(levels)) == len(levels) <= MAX_TIERS or schemes.HOSTNAME in levels[:-1]:
+        if not 0 < len(set(levels)) == len(levels) <= MAX_TIERS or HOSTNAME_LABEL in levels[:-1]:
             raise InputError(
                 f"Topology {name} must list 1 to {MAX_TIERS} different levels, "
-                f"with {schemes.HOSTNAME} only as the last",
+                f"with {HOSTNAME_LABEL} only as the last",
                 place=place_of(text, name, key="name"),
                 remedy="Correct spec.levels, and check that the file is not cut short.",
             )
-        if keys := tuple(key for key in levels if key != schemes.HOSTNAME):
+        if keys := tuple(key for key in levels if key != HOSTNAME_LABEL):
             found[keys] = name
     if len(found) > 1:
         names = list(found.values())

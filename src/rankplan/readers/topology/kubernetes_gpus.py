@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from rankplan.catalog import find_system
 from rankplan.errors import InputError
+from rankplan.readers.topology.interior import MAX_GPUS_PER_NODE
 from rankplan.readers.topology.kubernetes_objects import KubeNode
-
-MAX_GPUS_PER_NODE = 1024
 
 _RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 _CLOUD_COUNTS = (

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from rankplan.hostlist import PLACEHOLDER_NAMES
+from rankplan.spec.node_labels import HOSTNAME_LABEL
+
 Labels = Mapping[str, str]
 Keys = tuple[str, ...]  # outermost first
 Values = tuple[str, ...]  # outermost first, with "" for a tier that a node has no label for
-
-HOSTNAME = "kubernetes.io/hostname"
 
 _NVIDIA = "network.topology.nvidia.com/"
 _OCI = "oci.oraclecloud.com/"
@@ -23,8 +24,10 @@ _SCHEMES = (
 )
 _DOMAINS = ("nvidia.com/gpu.clique", "accelerator.topograph.run/domain", f"{_NVIDIA}accelerator")
 # These name a machine, not a switch.
-HOST_LEVELS = frozenset({HOSTNAME, "cloud.google.com/gce-topology-host", f"{_OCI}rdma.host_id"})
-_PLACEHOLDERS = frozenset({"none", "unknown", "no-topology", "no-imds-data"})
+HOST_LEVELS = frozenset(
+    {HOSTNAME_LABEL, "cloud.google.com/gce-topology-host", f"{_OCI}rdma.host_id"}
+)
+_PLACEHOLDERS = PLACEHOLDER_NAMES | {"no-imds-data"}
 
 
 def value_of(labels: Labels, key: str | None) -> str:

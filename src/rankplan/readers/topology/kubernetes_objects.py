@@ -4,8 +4,8 @@ import msgspec
 
 from rankplan.errors import InputError
 from rankplan.readers.located import place_at
-from rankplan.readers.topology.kubernetes_labels import HOSTNAME
 from rankplan.readers.topology.structured import decode_all
+from rankplan.spec.node_labels import HOSTNAME_LABEL
 
 Texts = dict[str, str | int | None]
 
@@ -93,7 +93,7 @@ def read_dump(text: str) -> Dump:
                 topologies[tuple(level.node_label for level in levels)] = metadata.name or "unnamed"
             elif kind == "Node" and item.kind != "List" and item.kind != "NodeList":
                 nodes.append(_node(item, metadata, len(nodes) + 1))
-            elif HOSTNAME in (metadata.labels or ()):
+            elif HOSTNAME_LABEL in (metadata.labels or ()):
                 strays.append(f"{metadata.name} ({item.kind})")
     more = any(one.metadata and one.metadata.next_page for one in documents)
     return Dump(nodes, topologies, more, strays)

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from rankplan.errors import InputError
 from rankplan.hostlist import MAX_NAMES, check_host_name, parse_cpu_list
 from rankplan.readers.documents import load_document, load_json
+from rankplan.readers.located import line_at
 from rankplan.readers.topology.fabric import MAX_TIERS
+from rankplan.readers.topology.interior import MAX_GPUS_PER_NODE
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import (
     AFFINITY_PREFIX,
@@ -22,7 +24,6 @@ from rankplan.spec.cluster import (
     NodeType,
 )
 
-MAX_GPU_INDEX = 1023
 _LARGE_BYTES = 2**18
 _KEY = r"""["']?(?:format_version|node_types)["']?\s*:"""
 _EDIT = "Correct it; docs/clusters.md describes the saved form."
@@ -57,7 +58,7 @@ def parse(text: str, source: Source) -> Cluster:
     cluster = _decoded(text, source.file)
     _check_version(cluster.format_version)
     for place, problem, needle in _faults(cluster):
-        line = f"line {text.count(chr(10), 0, at) + 1}: " if (at := text.rfind(needle)) >= 0 else ""
+        line = f"line {line_at(text, at)}: " if (at := text.rfind(needle)) >= 0 else ""
         raise InputError(problem, place=line + place, remedy=_EDIT)
     # These follow from the rest, which may have been edited since.
     kept = (each for each in cluster.warnings if not each.startswith(AFFINITY_PREFIX))
@@ -122,8 +123,8 @@ def _node_faults(cluster: Cluster) -> Iterator[Fault]:
 
 def _type_faults(kind: NodeType) -> Iterator[str]:
     indices = sorted(slot.index for slot in kind.gpus)
-    if len(set(indices)) < len(indices) or not all(0 <= each <= MAX_GPU_INDEX for each in indices):
-        yield f"GPU indices must differ and lie from 0 to {MAX_GPU_INDEX}"
+    if len(set(indices)) < len(indices) or not all(0 <= at < MAX_GPUS_PER_NODE for at in indices):
+        yield f"GPU indices must differ and lie from 0 to {MAX_GPUS_PER_NODE - 1}"
     islands = kind.nvlink_islands
     if islands is not None and (not all(islands) or sorted(sum(islands, ())) != indices):
         yield "nvlink_islands must hold each GPU once"

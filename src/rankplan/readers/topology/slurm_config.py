@@ -49,6 +49,9 @@ class Statement(NamedTuple):
     def error(self, problem: str, remedy: str | None) -> InputError:
         return InputError(problem, file=self.file, place=f"line {self.line}", remedy=remedy)
 
+    def cut_short(self) -> InputError:
+        return self.error("the file is cut short in the middle of this line", CUT_SHORT)
+
 
 @dataclass
 class _Spent:

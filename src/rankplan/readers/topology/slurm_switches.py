@@ -12,14 +12,12 @@ from rankplan.readers.topology.fabric import MAX_TIERS, Switch, leaf_cluster
 from rankplan.readers.topology.slurm_config import CUT_SHORT, Statement
 from rankplan.spec.cluster import Cluster
 
-MAX_SWITCHES = 32_768
-
 _NAME = re.compile(r"[^\s,\[\]]{1,253}")
 
 
 def too_many_switches(line: Statement) -> InputError:
     return line.error(
-        f"there are more than {MAX_SWITCHES:,} switches or blocks",
+        f"there are more than {hostlist.MAX_SWITCHES:,} switches or blocks",
         "Keep only the part of the cluster to plan on.",
     )
 
@@ -41,8 +39,8 @@ def _lists(line: Statement) -> tuple[str, str]:
 
 def read_switches(lines: Sequence[Statement]) -> dict[str, Switch]:
     """The switch or block of each line, whose first setting is its name."""
-    if len(lines) > MAX_SWITCHES:
-        raise too_many_switches(lines[MAX_SWITCHES])
+    if len(lines) > hostlist.MAX_SWITCHES:
+        raise too_many_switches(lines[hostlist.MAX_SWITCHES])
     lists = [_lists(line) for line in lines]
     hosts = expand_lists(lines, [nodes for nodes, _ in lists], hosts=True)
     children = expand_lists(lines, [below for _, below in lists], hosts=False)

@@ -12,8 +12,8 @@ import msgspec
 from rankplan.errors import InputError
 from rankplan.readers.documents import MAX_DOCUMENT_BYTES, load_document
 from rankplan.readers.json_text import syntax_error
-from rankplan.readers.located import place_at, too_deep
-from rankplan.readers.topology.kubernetes_yaml import plain_yaml
+from rankplan.readers.located import line_at, place_at, too_deep
+from rankplan.readers.topology.plain_yaml import plain_yaml
 
 T = TypeVar("T")
 
@@ -51,11 +51,7 @@ def place_of(text: str, word: str, *, key: str = "", skip: int = 0) -> str | Non
     before = rf"""(?<![\w./-]){key}["']?\s*:\s*["']?""" if key else r"(?<![\w./-])"
     matches = re.finditer(rf"{before}{re.escape(word)}(?![\w./-])", text)
     found = list(islice(matches, skip + 1))
-    return place_at(_line(text, found[-1].end())) if found else None
-
-
-def _line(text: str, offset: int) -> int:
-    return text.count("\n", 0, offset) + 1
+    return place_at(line_at(text, found[-1].end())) if found else None
 
 
 def _end_of(pattern: str, text: str, offset: int) -> int:
@@ -70,7 +66,7 @@ def _json_values(text: str) -> Iterator[tuple[int, object]]:
         try:
             value, end = decoder.raw_decode(text, offset)
         except RecursionError:
-            raise too_deep(_line(text, offset)) from None
+            raise too_deep(line_at(text, offset)) from None
         except json.JSONDecodeError as error:
             if offset != first or len(text) > MAX_DOCUMENT_BYTES or _is_cut_short(error):
                 raise _json_error(error) from None
@@ -136,8 +132,8 @@ def _as_written(text: str) -> object:
 def _misshapen(message: str, text: str, offset: int) -> InputError:
     problem, _, where = message.replace("`", "").partition(" - at $")
     path = re.findall(r"\w+", where)
-    line = _line(text, _end_of(r"\s*", text, offset))
-    if line <= text.count("\n", 0, _end_of(r"\s*", text, 0)) + 1:
+    line = line_at(text, _end_of(r"\s*", text, offset))
+    if line <= line_at(text, _end_of(r"\s*", text, 0)):
         with suppress(InputError):  # too large, or one of several: its first line will do
             line = load_document(text, None).line_of(path) or line
     return InputError(

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
+from rankplan.hostlist import MAX_SWITCHES
 from rankplan.plural import listed
 from rankplan.readers.topology import scontrol_topology, slurm_switches
 from rankplan.readers.topology.fabric import tree_cluster
 from rankplan.readers.topology.slurm_config import (
-    CUT_SHORT,
     INCLUDE,
     Statement,
     check_keys,
@@ -96,11 +96,11 @@ def _checked(found: Iterable[Statement]) -> list[Statement]:
                 "switches and blocks are mixed, and Slurm reads only one kind",
                 "Keep the lines that TopologyPlugin in slurm.conf selects.",
             )
-        if len(lines) >= slurm_switches.MAX_SWITCHES:
+        if len(lines) >= MAX_SWITCHES:
             raise slurm_switches.too_many_switches(line)
         bare = len(line.settings) == 1 and line.kind != "blocksizes"
         if line.is_cut or (line.ends_abruptly and bare):
-            raise line.error("the file is cut short in the middle of this line", CUT_SHORT)
+            raise line.cut_short()
         lines.append(line)
     return lines
 

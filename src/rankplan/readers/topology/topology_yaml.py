@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from rankplan.errors import InputError
 from rankplan.plural import listed
 from rankplan.readers.documents import load_document
-from rankplan.readers.located import Document, KeyPath
+from rankplan.readers.located import TRUTH_WORDS, Document, KeyPath, line_at
 from rankplan.readers.topology import slurm_switches
 from rankplan.readers.topology.fabric import tree_cluster
-from rankplan.readers.topology.slurm_config import CUT_SHORT, Statement, check_keys
+from rankplan.readers.topology.slurm_config import Statement, check_keys
 from rankplan.readers.topology.source import Source
 from rankplan.spec.cluster import Cluster
 
@@ -24,7 +24,6 @@ _OPENING = re.compile(
     re.IGNORECASE,
 )
 _CUT_LIST = re.compile(r"[ \t-]*+(?:nodes|children): *+(?:.*[,-])?", re.IGNORECASE)
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class _Entry(NamedTuple):
@@ -75,9 +74,9 @@ class _Entry(NamedTuple):
 
     def is_true(self) -> bool:
         word = self.text().lower() or "false"
-        if word not in _BOOLEANS:
+        if word not in TRUTH_WORDS:
             raise self._wrong("true or false", "Write one of the two")
-        return _BOOLEANS[word]
+        return TRUTH_WORDS[word]
 
     def _wrong(self, shape: str, remedy: str) -> InputError:
         key = next((key for key in reversed(self.path) if not key.isdecimal()), "the file")
@@ -100,8 +99,7 @@ def parse(text: str, source: Source) -> Cluster:
     document = load_document(text, source.file)
     top = _Entry(document.value, (), document, source.file)
     if _CUT_LIST.fullmatch(text, text.rfind("\n") + 1):
-        last = Statement(source.file, text.count("\n") + 1, {}, True)
-        raise last.error("the file is cut short in the middle of this line", CUT_SHORT)
+        raise Statement(source.file, line_at(text, len(text)), {}, True).cut_short()
     topologies: dict[str, _Topology] = {}
     for entry in top.items():
         found = _topology(entry)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankplan.errors import InputError
 from rankplan.hostlist import MAX_CPUS
+from rankplan.readers.located import line_at
 
 if TYPE_CHECKING:
     from xml.sax.xmlreader import Locator
@@ -82,7 +83,7 @@ def parse_xml(text: str, tag: str) -> Element:
     if (second := _root_start(text[end:], tag)) is not None:
         raise InputError(
             f"a second <{tag}> starts here",
-            place=f"line {text.count(chr(10), 0, end + second) + 1}",
+            place=f"line {line_at(text, end + second)}",
             remedy="Give each node's XML as a file of its own.",
         )
     parser = create_parser()

@@ -2,38 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+
+from msgspec.structs import replace
 
 from rankplan.hostlist import format_cpu_list, parse_cpu_list
 from rankplan.place.nics import crowded_gpus, ties_of
 from rankplan.plural import counted, listed
 from rankplan.report.words import hostlist
 from rankplan.spec.cluster import Cluster, GpuSlot, NodeType
-from rankplan.spec.value import Value
-
-Code = Literal[
-    "no_nic",
-    "nic_off_switch",
-    "nic_off_socket",
-    "shared_nic",
-    "nvlink_across_sockets",
-    "unlike_peers",
-    "no_switch",
-]
+from rankplan.spec.findings import Finding
 
 _NAMES_WIDTH = 60
-
-
-class Finding(Value, frozen=True):
-    code: Code
-    message: str
 
 
 def affinity_findings(cluster: Cluster) -> tuple[Finding, ...]:
     """Only what the files show to be wrong. What they do not show is in `not_judged`."""
     members = names_by_type(cluster)
     inside = (
-        Finding(found.code, f"Node type {number}: {found.message}")
+        replace(found, message=f"Node type {number}: {found.message}")
         for number, kind in enumerate(cluster.node_types)
         for found in (*_far_nics(kind), *_shared_nics(kind), *_split_pairs(kind))
     )
@@ -65,6 +51,10 @@ def names_by_type(cluster: Cluster) -> dict[int | None, list[str]]:
     return dict(names)
 
 
+def _caution(code: str, message: str) -> Finding:
+    return Finding(code=code, severity="caution", message=message)
+
+
 def _gaps(kind: NodeType) -> Iterator[str]:
     if kind.nics != () and any(gpu.nic_distance is None for gpu in kind.gpus):
         yield "the distance from GPUs to NICs"
@@ -81,18 +71,18 @@ def _gpus_have(indices: Sequence[int]) -> str:
 
 def _far_nics(kind: NodeType) -> Iterator[Finding]:
     if kind.gpus and kind.nics == ():
-        yield Finding(
+        yield _caution(
             "no_nic",
             "no NIC is listed, so GPUDirect RDMA may be missing. That matters only between nodes.",
         )
     if near := [gpu.index for gpu in kind.gpus if gpu.nic_distance in ("PHB", "NODE")]:
-        yield Finding(
+        yield _caution(
             "nic_off_switch",
             f"{_gpus_have(near)} no NIC under the same PCIe switch, so network traffic passes "
             "through the CPU.",
         )
     if far := [gpu.index for gpu in kind.gpus if gpu.nic_distance == "SYS"]:
-        yield Finding(
+        yield _caution(
             "nic_off_socket",
             f"{_gpus_have(far)} no NIC on the same socket or NUMA node, so network traffic "
             "crosses the CPU interconnect.",
@@ -104,7 +94,7 @@ def _shared_nics(kind: NodeType) -> Iterator[Finding]:
     ties = ties_of(kind.gpus)
     if gpus := crowded_gpus(ties):
         nics = list(dict.fromkeys(nic for gpu in sorted(gpus) for nic in ties[gpu]))
-        yield Finding(
+        yield _caution(
             "shared_nic",
             f"GPUs {format_cpu_list(gpus)} share {counted(len(nics), 'NIC')} ({listed(nics, 4)}), "
             "so not every GPU has a nearest NIC to itself.",
@@ -127,7 +117,7 @@ def _apart(a: GpuSlot, b: GpuSlot) -> bool | None:
 
 def _split_pairs(kind: NodeType) -> Iterator[Finding]:
     if split := [f"{a.index}+{b.index}" for a, b in _pairs(kind) if _apart(a, b)]:
-        yield Finding(
+        yield _caution(
             "nvlink_across_sockets",
             f"NVLink pairs GPUs on different sockets or NUMA nodes ({listed(split, 8)}), so no "
             "one CPU binding is near both.",
@@ -144,7 +134,7 @@ def _unlike_peers(cluster: Cluster, members: Mapping[int | None, list[str]]) -> 
         (usual, peers), *others = pool.most_common()
         for number, size in others:
             if differences := _differences(cluster.node_types[number], cluster.node_types[usual]):
-                yield Finding(
+                yield _caution(
                     "unlike_peers",
                     f"{hostlist(members[number], _NAMES_WIDTH)} {'is' if size == 1 else 'are'} "
                     f"unlike the {counted(peers, 'node')} of type {usual}: "
@@ -180,7 +170,7 @@ def _differences(odd: NodeType, usual: NodeType) -> list[str]:
 def _on_no_switch(cluster: Cluster) -> Iterator[Finding]:
     loose = [node.name for node in cluster.nodes if not node.switches]
     if 0 < len(loose) < len(cluster.nodes):
-        yield Finding(
+        yield _caution(
             "no_switch",
             f"{hostlist(loose, _NAMES_WIDTH)} {'is' if len(loose) == 1 else 'are'} on no known "
             "switch, and so taken to be far from every other node.",

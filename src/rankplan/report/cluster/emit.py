@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rankplan.errors import InputError
-from rankplan.hostlist import compress
+from rankplan.hostlist import MAX_SWITCHES, PLACEHOLDER_NAMES, compress
 from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
-from rankplan.spec.cluster import Cluster, Node
+from rankplan.spec.cluster import Cluster
+from rankplan.spec.node_labels import HOSTNAME_LABEL, node_labels, own_leaf
 
-MAX_SWITCHES = 32_768  # Slurm numbers switches in 16 bits, and we read back no more
 MAX_KUEUE_LEVELS = 16
 
 _NAME_LENGTH = 63  # of a Kubernetes label value
-# Readers of topology.conf take these for "position unknown".
-_RESERVED = frozenset({"none", "unknown", "no-topology"})
-_HOSTNAME_LABEL = "kubernetes.io/hostname"
 _DNS_NAME = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*"
 _LABEL_KEY = rf"(?:{_DNS_NAME}/)?(?:[A-Za-z0-9][-A-Za-z0-9_.]{{0,61}})?[A-Za-z0-9]"
 
@@ -56,12 +53,12 @@ def topology_conf(cluster: Cluster) -> str:
             place="--emit topology.conf",
             remedy="Add a file that places those nodes, or give a part of the cluster.",
         )
-    names = _safe_names([*(branch.name for branch in switches), *map(_own_leaf, lone)])
+    names = _safe_names([*(branch.name for branch in switches), *map(own_leaf, lone)])
     lines = list(_conf_remarks(cluster, top, bool(lone)))
-    lines += [f"SwitchName={names[_own_leaf(node)]} Nodes={node}" for node in lone]
+    lines += [f"SwitchName={names[own_leaf(node)]} Nodes={node}" for node in lone]
     for branch in switches:
         below = (
-            [names[name] for name in (*branch.children, *map(_own_leaf, branch.nodes))]
+            [names[name] for name in (*branch.children, *map(own_leaf, branch.nodes))]
             if branch.children
             else []
         )
@@ -72,32 +69,20 @@ def topology_conf(cluster: Cluster) -> str:
 
 def kueue(cluster: Cluster) -> str:
     """A Topology and a ResourceFlavor; and the nodes' labels, unless Kubernetes has them."""
-    nodes = [node for node in cluster.nodes if node.switches]
-    nodes = nodes or [node for node in cluster.nodes if node.nvlink_domain is not None]
-    if not nodes:
+    labels = node_labels(cluster)
+    if not labels.keys:
         raise _no_hierarchy(cluster, "kueue")
-    if cluster.switch_labels:
-        keys = list(reversed(cluster.switch_labels))
-        levels: dict[str, list[str]] = {}
-    else:
-        levels = _own_levels(nodes)
-        keys = list(levels)
-    domains = [node.nvlink_domain for node in nodes if node.nvlink_domain is not None]
-    # Kueue leaves out a node that lacks a level, so a level must hold for all.
-    if len(domains) == len(nodes):
-        key = cluster.nvlink_domain_label or "rankplan/nvlink-domain"
-        keys.insert(max(len(keys) - _tiers_inside_domains(nodes), 0), key)
-        if not cluster.nvlink_domain_label:
-            levels[key] = domains
-    keys = _checked_keys(keys)
+    keys = _checked_keys(labels.keys)
+    in_place = (*cluster.switch_labels, cluster.nvlink_domain_label)
+    new = {key: level for level, key in enumerate(labels.keys) if key not in in_place}
     text = _KUEUE.format(levels="".join(f"    - nodeLabel: {json.dumps(key)}\n" for key in keys))
-    if not levels:
+    if not new:
         return text
     return (
         "# Apply with `kubectl apply --server-side`, which adds only these labels to each node.\n"
         "# Check the names against `kubectl get nodes` first: an unknown name makes a new Node.\n"
         + text
-        + "".join(_node_documents(nodes, levels))
+        + "".join(_node_documents(labels.paths, new))
     )
 
 
@@ -122,10 +107,6 @@ def _conf_remarks(cluster: Cluster, top: Branch, has_lone: bool) -> Iterator[str
         yield "# NVLink domains are left out: a tree has no place for them."
 
 
-def _own_leaf(node: str) -> str:
-    return f"lone\0{node}"  # text files hold no NUL, so no real switch has this name
-
-
 def _safe_names(names: Iterable[str]) -> dict[str, str]:
     """Distinct names fit for a hostlist and a label value. A name that is fit already stays."""
     stems = {name: _stem(name) for name in names}
@@ -148,42 +129,13 @@ def _stem(name: str) -> str:
     # The end of a long name is what tells it from its siblings.
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-_NAME_LENGTH:].strip("-_.") or "switch"
     # Slurm reads a name's last digits as one 64-bit number.
-    if stem.lower() in _RESERVED or re.search(r"[0-9]{19}$", stem):
+    if stem.lower() in PLACEHOLDER_NAMES or re.search(r"[0-9]{19}$", stem):
         return stem[: _NAME_LENGTH - 3] + "-sw"
     return stem
 
 
-def _own_levels(nodes: Sequence[Node]) -> dict[str, list[str]]:
-    """Each node's value by label, outermost first. A short path repeats its leaf."""
-    inner = {name for path in {node.switches for node in nodes} for name in path[1:]}
-    paths = [
-        (_own_leaf(node.name), *node.switches)
-        if node.switches and node.switches[0] in inner
-        else node.switches
-        for node in nodes
-    ]
-    depth = max(map(len, paths))
-    return {
-        f"rankplan/switch-tier-{depth - level}": [
-            path[max(len(path) - 1 - level, 0)] for path in paths
-        ]
-        for level in range(depth)
-    }
-
-
-def _tiers_inside_domains(nodes: Sequence[Node]) -> int:
-    """How many switch tiers, from the leaf up, split some NVLink domain."""
-    pairs = {(node.nvlink_domain, node.switches) for node in nodes}
-    domains = len({domain for domain, _ in pairs})
-    depth = max(len(path) for _, path in pairs)
-    return sum(
-        len({(domain, path[::-1][: level + 1]) for domain, path in pairs}) > domains
-        for level in range(depth)
-    )
-
-
 def _checked_keys(keys: Sequence[str]) -> list[str]:
-    keys = [*dict.fromkeys(key for key in keys if key != _HOSTNAME_LABEL), _HOSTNAME_LABEL]
+    keys = [*dict.fromkeys(key for key in keys if key != HOSTNAME_LABEL), HOSTNAME_LABEL]
     for key in keys:
         if len(key) > 316 or not re.fullmatch(_LABEL_KEY, key):
             raise InputError(
@@ -200,18 +152,20 @@ def _checked_keys(keys: Sequence[str]) -> list[str]:
     return keys
 
 
-def _node_documents(nodes: Sequence[Node], levels: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    values = {key: _safe_names(dict.fromkeys(column)) for key, column in levels.items()}
+def _node_documents(paths: Mapping[str, Sequence[str]], levels: Mapping[str, int]) -> Iterator[str]:
+    values = {
+        at: _safe_names({path[at]: None for path in paths.values()}) for at in levels.values()
+    }
     seen = set()
-    for at, node in enumerate(nodes):
-        name = node.name.lower()  # as the kubelet registers a host
+    for node, path in paths.items():
+        name = node.lower()  # as the kubelet registers a host
         if name in seen or not re.fullmatch(_DNS_NAME, name):
             raise InputError(
-                f"{node.name!r} cannot be the name of a Kubernetes node",
+                f"{node!r} cannot be the name of a Kubernetes node",
                 place="--emit kueue",
                 remedy="Save the cluster with --out, and give its nodes the names that "
                 "`kubectl get nodes` shows.",
             )
         seen.add(name)
         yield f'---\napiVersion: "v1"\nkind: "Node"\nmetadata:\n  name: "{name}"\n  labels:\n'
-        yield from (f'    "{key}": "{values[key][column[at]]}"\n' for key, column in levels.items())
+        yield from (f'    "{key}": "{values[at][path[at]]}"\n' for key, at in levels.items())

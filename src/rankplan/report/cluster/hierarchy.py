@@ -24,9 +24,7 @@ def hierarchy(cluster: Cluster) -> Branch:
     for path, names in by_path.items():
         branch = top
         for switch in reversed(path):
-            branch = branch.children.get(switch) or branch.children.setdefault(
-                switch, Branch(switch)
-            )
+            branch = branch.children.setdefault(switch, Branch(switch))
             branch.size += len(names)
         branch.nodes = names
     return top
