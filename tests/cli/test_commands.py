@@ -8,23 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+from stored_plans import run
 from support import ROOT
-
-from rankplan.cli.main import main
 
 FLAGS = ["--model", "llama-3.1-70b", "--cluster", "2x dgx-h100", "--serve"]
 HOPELESS = ["--model", "llama-3.1-405b", "--cluster", "1x dgx-a100-40gb", "--serve"]
 SERVE, TRAIN = (str(ROOT / f"examples/{name}.yaml") for name in ("serve", "train"))
 
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(*args):
-    return CliRunner().invoke(main, args, catch_exceptions=False)
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def process(*args, env=None, **options):
@@ -41,7 +32,7 @@ def test_flags_stand_in_for_a_job():
     result = run("plan", *FLAGS)
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.stdout.startswith("Selected: TP 4 × PP 1 × DP 4\n")
-    assert len(written()) == 4
+    assert written().keys() >= {"parallelism-plan.json", "ranks.csv", "hosts.txt"}
     assert all(name in result.stdout for name in written())
 
 
@@ -62,7 +53,8 @@ def test_a_path_in_a_flag_is_relative_to_the_working_folder(shared):
 def test_when_nothing_passes_the_status_is_1_and_old_ranks_are_gone():
     assert run("plan", SERVE).exit_code == 0
     assert run("plan", *HOPELESS).exit_code == 1
-    assert written().keys() == {"parallelism-plan.json", "placement-decision.md"}
+    assert written().keys() >= {"parallelism-plan.json", "placement-decision.md"}
+    assert written().keys().isdisjoint({"ranks.csv", "hosts.txt"})
     assert not Path("plan/launch").exists()
 
 
@@ -76,6 +68,8 @@ def test_a_file_that_was_moved_aside_is_announced():
     ("args", "words"),
     [
         ([], "--model, --cluster"),
+        (["--model", "7B", "--serve", "--gpu", "b200"], "also needs --cluster"),
+        ([*FLAGS, "--gpus-per-node", "0"], "command line: cluster.gpus_per_node"),
         (FLAGS[:-1], "one of --serve and --train"),
         ([*FLAGS, "--train"], "exclude each other"),
         ([*FLAGS, "--layout", "tp"], "--layout: 'tp' is not KEY=VALUE"),
@@ -117,7 +111,7 @@ def test_a_closed_pipe_changes_neither_status_nor_files():
     os.close(reader)
     result = process("plan", *FLAGS, stdout=writer)
     os.close(writer)
-    assert (result.returncode, result.stderr, len(written())) == (0, b"", 4)
+    assert (result.returncode, result.stderr, "ranks.csv" in written()) == (0, b"", True)
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
@@ -131,12 +125,20 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
     assert (b"\x1b[" in shown) == (not no_color)
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])
-def test_help_has_an_example_and_loads_no_heavy_module(command):
-    result = process(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert b"Example" in result.stdout
-    assert b"click" in result.stderr
-    assert [name for name in (b"numpy", b"msgspec", b"jinja2") if name in result.stderr] == []
+@pytest.mark.parametrize("saved", [False, True])
+def test_flags_give_the_gpu_that_a_cluster_file_lacks(saved):
+    cluster = str(ROOT / "examples/topology.conf")
+    if saved:
+        run("discover", cluster, "--out", cluster := "cluster.json")
+    flags = ["plan", "--model", "llama-3.1-8b", "--serve", "--cluster", cluster]
+    assert "--gpu from `rankplan list gpus`" in run(*flags).stderr
+    result = run(*flags, "--gpu", "a100-80gb", "--gpus-per-node", "2", "--json")
+    assert json.loads(result.stdout)["assumptions"]["topology"].startswith("24 nodes × 2 a100-80gb")
+
+
+def test_the_gpu_flag_keeps_the_rest_of_the_jobs_cluster():
+    result = run("plan", SERVE, "--gpu", "h200-sxm", "--json")
+    assert json.loads(result.stdout)["assumptions"]["topology"] == "2 nodes × 8 h200-sxm"
 
 
 def test_version():

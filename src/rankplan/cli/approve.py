@@ -2,20 +2,21 @@
 
 import click
 
-from rankplan.cli import output
+from rankplan.cli import options, output
+from rankplan.cli.progress import Progress
 
 WITHHELD = 1
 
 
 @click.command(short_help="Judge a plan against the eight criteria for production.")
-@click.argument("plan", type=click.Path(readable=False))
+@click.argument("plan", type=options.PATH)
 @click.option(
     "--load-test",
-    type=click.Path(readable=False),
+    type=options.PATH,
     metavar="FILE",
     help="A result of vllm bench serve, SGLang's bench_serving or aiperf.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+@options.json_flag()
 def approve(plan: str, load_test: str | None, as_json: bool) -> None:
     """Judge PLAN, an output folder or its parallelism-plan.json, for production.
 
@@ -26,12 +27,13 @@ def approve(plan: str, load_test: str | None, as_json: bool) -> None:
     Example:
       rankplan approve plan --load-test result.json
     """
-    from rankplan import api
-    from rankplan.report.approval import approval_json, approval_lines
+    with Progress("judging the plan", [plan, load_test]):
+        from rankplan import api
+        from rankplan.report.approval import approval_json, approval_lines
 
-    criteria = api.approve_plan(plan, load_test)
+        criteria = api.approve_plan(plan, load_test)
     if as_json:
-        output.show_json(approval_json(criteria))
+        output.show_text(approval_json(criteria))
     else:
         output.show(approval_lines(criteria, output.columns()))
     if not all(each.met for each in criteria):

@@ -2,15 +2,16 @@
 
 import click
 
-from rankplan.cli import output
+from rankplan.cli import options, output
+from rankplan.cli.progress import Progress
 
 FAULT_FOUND = 1
 
 
-@click.command(short_help="Judge a layout, launch script, hostfile or log without running it.")
-@click.argument("job", type=click.Path(readable=False))
-@click.argument("file", type=click.Path(readable=False))
-@click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+@click.command(short_help="Judge a layout, script, hostfile or log without running it.")
+@click.argument("job", type=options.PATH)
+@click.argument("file", type=options.PATH)
+@options.json_flag()
 def check(job: str, file: str, as_json: bool) -> None:
     """Judge FILE against JOB, which is a job file or a plan. Exits 1 on a fault.
 
@@ -19,14 +20,15 @@ def check(job: str, file: str, as_json: bool) -> None:
 
     \b
     Example:
-      rankplan check job.yaml train.sbatch
+      rankplan check job.yaml plan/launch/train.sbatch
     """
-    from rankplan import api
-    from rankplan.report.findings import findings_json, findings_lines
+    with Progress("judging the file against the job's plan", [job, file]):
+        from rankplan import api
+        from rankplan.report.findings import findings_json, findings_lines
 
-    findings = api.check_file(job, file)
+        findings = api.check_file(job, file)
     if as_json:
-        output.show_json(findings_json(findings))
+        output.show_text(findings_json(findings))
     else:
         output.show(findings_lines(findings, output.columns()))
     if any(each.severity == "fault" for each in findings):

@@ -8,17 +8,15 @@ from typing import Any
 
 import click
 
-from rankplan.cli import output
+from rankplan.cli import options, output
+from rankplan.cli.progress import Progress
 from rankplan.errors import InputError
-
-_STANDARD_INPUT = "/dev/stdin"
-_ANY_PATH = click.Path(readable=False)
 
 
 @click.command(short_help="Read a cluster's topology, and report its affinity.")
-@click.argument("files", metavar="[FILE]...", nargs=-1, type=_ANY_PATH)
-@click.option("--out", metavar="FILE", type=_ANY_PATH, help="Save the JSON, or the --emit text.")
-@click.option("--json", "as_json", is_flag=True, help="Print the cluster's JSON and nothing else.")
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=options.PATH)
+@click.option("--out", metavar="FILE", type=options.PATH, help="Save the JSON, or the --emit text.")
+@options.json_flag("Print the cluster's JSON and nothing else.")
 @click.option(
     "--emit",
     type=click.Choice(["topology.conf", "kueue"]),
@@ -38,7 +36,7 @@ _ANY_PATH = click.Path(readable=False)
     help="Leave out InfiniBand adapters and switches that match, such as '*storage*'.",
 )
 @click.option(
-    "--host-names", metavar="FILE", type=_ANY_PATH, help="Host names for cloud instance ids."
+    "--host-names", metavar="FILE", type=options.PATH, help="Host names for cloud instance ids."
 )
 def discover(
     files: Sequence[str], out: str | None, as_json: bool, emit: str | None, **site: Any
@@ -61,30 +59,34 @@ def discover(
     if out == "-":
         out, as_json = None, not emit
 
-    from rankplan import api, folder
-    from rankplan.report.cluster import emit as emitters
-    from rankplan.report.cluster.saved import cluster_json
-    from rankplan.report.cluster.tree import cluster_screen
-    from rankplan.report.words import printable
-
     site["host_names"] = site["host_names"] and _path(site["host_names"])
-    cluster = api.discover_cluster([_path(file) for file in files], **site)
-    render = {None: cluster_json, "topology.conf": emitters.topology_conf, "kueue": emitters.kueue}
-    text = render[emit](cluster) if out or as_json or emit else ""
-    if out:
+    is_text = as_json or (emit and not out)
+    with Progress("reading the cluster", map(_path, inputs)) as progress:
+        from rankplan import api, folder
+        from rankplan.report.cluster import emit as emitters
+        from rankplan.report.cluster.saved import cluster_json
+        from rankplan.report.cluster.tree import cluster_screen
+        from rankplan.report.words import printable
+
+        cluster = api.discover_cluster([_path(file) for file in files], **site)
+        progress.phase = "describing the cluster"
+        forms = {"topology.conf": emitters.topology_conf, "kueue": emitters.kueue}
+        render = forms[emit] if emit else cluster_json
+        text = render(cluster) if out or is_text else ""
+        screen = [] if is_text else list(cluster_screen(cluster, output.columns()))
+    if out:  # with the progress line gone, as it may be this terminal
         folder.write_file(Path(out), text)
-    if as_json or (emit and not out):
-        output.show_json(text)
+    if is_text:
+        output.show_text(text)
     else:
-        lines = [(line.text, str(line.tone)) for line in cluster_screen(cluster, output.columns())]
+        lines = [(line.text, str(line.tone)) for line in screen]
         output.show(lines + ([("", "plain"), (printable(f"Wrote {out}"), "plain")] if out else []))
     if emit and not out:
-        for warning in cluster.warnings:
-            output.complain(f"Warning: {warning}")
+        output.warn(cluster.warnings)
 
 
 def _path(name: str) -> str:
-    return name[:-1] + _STANDARD_INPUT if _is_dash(name) else name
+    return name[:-1] + options.STANDARD_INPUT if _is_dash(name) else name
 
 
 def _is_dash(name: str) -> bool:

@@ -4,14 +4,21 @@ from typing import Any
 
 import click
 
-from rankplan.cli import output
+from rankplan.cli import candidates, options, output
+from rankplan.cli.progress import Progress
 from rankplan.errors import InputError
 
 _DEGREE = click.IntRange(1, 2**20)
 
 
 @click.command(short_help="Print an allocation's hosts in rank order.")
-@click.option("--fabric", metavar="FILE", multiple=True, help="Which node is on which switch.")
+@click.option(
+    "--fabric",
+    metavar="FILE",
+    type=options.PATH,
+    multiple=True,
+    help="Which node is on which switch.",
+)
 @click.option("--nodes", metavar="LIST", help="The allocation, as a hostlist.")
 @click.option("--gpus-per-node", metavar="N", type=int, help="The ranks on each node.")
 @click.option("--tp", metavar="N", type=_DEGREE, help="The tensor-parallel degree.")
@@ -19,10 +26,20 @@ _DEGREE = click.IntRange(1, 2**20)
 @click.option("--pp", metavar="N", type=_DEGREE, help="The pipeline degree.  [default: 1]")
 @click.option("--ep", metavar="N", type=_DEGREE, help="The expert-parallel degree, if any.")
 @click.option("--expert-tp", metavar="N", type=_DEGREE, help="The ranks that slice one expert.")
-@click.option("--framework", metavar="NAME", help="A training framework or a serving engine.")
+@click.option(
+    "--framework",
+    metavar="NAME",
+    shell_complete=candidates.frameworks,
+    help="A training framework or a serving engine.",
+)
 @click.option("--rank-order", metavar="ORDER", help="Fastest axis first, such as tp-cp-pp-dp.")
-@click.option("--plan", metavar="PLAN", help="Take the degrees, fabric and prices from a plan.")
-@click.option("--out", metavar="DIR", help="With --plan: write the ranks on these nodes there.")
+@click.option(
+    "--plan",
+    metavar="PLAN",
+    type=options.PATH,
+    help="Take the degrees, fabric and prices from a plan.",
+)
+@options.out_folder("With --plan: write the ranks on these nodes there.")
 def hosts(
     fabric: tuple[str, ...], nodes: str | None, plan: str | None, out: str | None, **shape: Any
 ) -> None:
@@ -32,10 +49,12 @@ def hosts(
     --fabric, --nodes and --gpus-per-node default to the job's own. Warnings go to standard error.
 
     \b
-    Example:
-      rankplan hosts --tp 8 --pp 4 --framework megatron > hosts.txt
+    Examples:
+      rankplan hosts --fabric topology.conf --nodes "gpu[01-04]" \\
+        --gpus-per-node 8 --tp 8 --pp 2 --framework megatron > hosts.txt
+      rankplan hosts --plan plan --nodes "gpu[03-06]"
     """
-    if out is not None and (plan is None or not out):
+    if out is not None and plan is None:
         raise InputError("needs a folder and --plan", place="--out", remedy="Give both.")
     for key, value in shape.items():
         flag = "--" + key.replace("_", "-")
@@ -44,17 +63,19 @@ def hosts(
         if plan is None and value is None and key in ("tp", "framework"):
             raise InputError("is missing", place=flag, remedy="Give it, or give --plan.")
 
-    from rankplan import api
-    from rankplan.readers.allocation import framework_order, with_experts
-    from rankplan.spec.layout import Layout
+    with Progress("ordering the hosts", [*fabric, plan]):
+        from rankplan import api
+        from rankplan.readers.allocation import framework_order, with_experts
+        from rankplan.spec.layout import Layout
 
-    if plan is None:
-        replica = Layout(tp=shape["tp"], cp=shape["cp"] or 1, pp=shape["pp"] or 1, dp=1)
-        order = framework_order(shape["framework"], shape["rank_order"])
-        replica = with_experts(replica, shape["framework"], order, shape["ep"], shape["expert_tp"])
-        found = api.order_allocation(fabric, nodes, shape["gpus_per_node"], replica, order)
-    else:
-        found = api.order_planned(plan, fabric, nodes, out)
-    for warning in found.warnings:
-        output.complain(f"Warning: {warning}")
+        if plan is None:
+            dense = Layout(tp=shape["tp"], cp=shape["cp"] or 1, pp=shape["pp"] or 1, dp=1)
+            order = framework_order(shape["framework"], shape["rank_order"])
+            replica = with_experts(
+                dense, shape["framework"], order, shape["ep"], shape["expert_tp"]
+            )
+            found = api.order_allocation(fabric, nodes, shape["gpus_per_node"], replica, order)
+        else:
+            found = api.order_planned(plan, fabric, nodes, out)
+    output.warn(found.warnings)
     output.show((name, "plain") for name in found.names)

@@ -7,8 +7,11 @@ import click
 from rankplan.cli import output
 from rankplan.cli.approve import approve
 from rankplan.cli.check import check
+from rankplan.cli.completion import completion
 from rankplan.cli.discover import discover
 from rankplan.cli.hosts import hosts
+from rankplan.cli.init import init
+from rankplan.cli.list import list_builtins
 from rankplan.cli.plan import plan
 from rankplan.cli.probe import probe
 from rankplan.cli.repair import repair
@@ -19,15 +22,47 @@ from rankplan.errors import InputError
 BAD_INPUT = 2
 INTERRUPTED = 130
 
+# What the command line adds to a reader's remedy, by words of the problem.
+_POINTERS = {
+    "or a built-in model": "See `rankplan list models`.",
+    "is not a file or a folder, and": "See `rankplan list models`.",
+    "unknown GPU": "See `rankplan list gpus`.",
+    "GPU that is not built in": "See `rankplan list gpus`.",
+    "nothing says which GPU": "Or give `plan` or `init` a --gpu from `rankplan list gpus`.",
+    "neither a known system": "See `rankplan list systems`.",
+    "is a GPU, not a system": "See `rankplan list systems`.",
+}
+
 
 class _Commands(click.Group):
-    """Keeps exit status 1 for a true "no"."""
+    """Words every error alike, and keeps exit status 1 for a true "no"."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name in self.commands or name.startswith("-") or ctx.resilient_parsing:
+            return super().resolve_command(ctx, args)
+        from difflib import get_close_matches  # click suggests only in its latest releases
+
+        near = get_close_matches(name.lower(), self.commands, n=1)
+        advice = f"Did you mean {near[0]}?" if near else f"Use one of {', '.join(self.commands)}."
+        raise click.UsageError(f"No such command {name!r}. {advice}", ctx)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except InputError as error:
-            output.complain(f"Error: {error}")
+            pointers = [text for words, text in _POINTERS.items() if words in error.problem]
+            output.complain(" ".join([f"Error: {error}", *pointers[:1]]), whole=error.file)
+            ctx.exit(BAD_INPUT)
+        except click.UsageError as error:
+            problem = " ".join(error.format_message().split())  # choices come a line each
+            output.complain(f"Error: {problem}")
+            output.complain(f"See `{(error.ctx or ctx).command_path} --help`.")
             ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:
             output.complain("Interrupted.")
@@ -35,8 +70,14 @@ class _Commands(click.Group):
 
 
 @click.group(
+    "rankplan",
     cls=_Commands,
-    commands=[plan, discover, hosts, repair, where, probe, check, approve, schema],
+    commands=[
+        *(init, list_builtins, discover, plan),
+        *(where, hosts, repair),
+        *(check, probe, approve),
+        *(schema, completion),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="rankplan", message="rankplan %(version)s")
@@ -44,6 +85,7 @@ def main() -> None:
     """Split a large model over a GPU cluster, place every rank, and launch it that way.
 
     \b
-    Example:
+    Examples:
       rankplan plan --model llama-3.1-70b --cluster "2x dgx-h100" --serve
+      rankplan init --train train.yaml
     """

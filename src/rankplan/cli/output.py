@@ -1,8 +1,11 @@
 """Printing that survives a closed pipe, a terminal without Unicode, and NO_COLOR."""
 
+import json
 import os
+import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TextIO
@@ -19,16 +22,45 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 # One character for one, so that columns stay aligned.
 _OURS, _IN_ASCII = "×µ–−…├└│─", "xu--~|`|-"
+_QUOTED = r"`[^`]*`|(?<!\w)'[^']*'|(?<!\w)\"[^\"]*\""
+_GLUE = "\0"  # a space that wrapping must not break; printable() lets no real NUL through
 
 
 def columns() -> int:
     """A pipe always gets 80, so that saved output does not depend on a window."""
-    return min(max(shutil.get_terminal_size().columns, 60), 110) if _is_terminal() else 80
+    return min(max(shutil.get_terminal_size().columns, 60), 110) if is_terminal(sys.stdout) else 80
+
+
+def error_columns() -> int:
+    """The width of the terminal that standard error goes to."""
+    with suppress(OSError):
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    return 80
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def is_capable_terminal(stream: TextIO | None) -> bool:
+    return is_terminal(stream) and os.environ.get("TERM") != "dumb"
+
+
+def wrapped(text: str, width: int, whole: str | None = None, indent: int = 2) -> list[str]:
+    """Printable lines that break no word, nothing in quotes, and not the path `whole`."""
+    from rankplan.report.words import printable
+
+    kept = f"{re.escape(printable(whole))}|{_QUOTED}" if whole else _QUOTED
+    glued = re.sub(kept, lambda found: found[0].replace(" ", _GLUE), printable(text))
+    lines = textwrap.wrap(
+        glued, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [line.replace(_GLUE, " ") for line in lines]
 
 
 def show(lines: Iterable[tuple[str, str]]) -> None:
     """Print (text, tone) pairs."""
-    colour = _is_terminal() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    colour = is_capable_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     text = "".join(
         (click.style(line, **_STYLES[tone]) if colour and tone in _STYLES else line) + "\n"
         for line, tone in lines
@@ -36,20 +68,29 @@ def show(lines: Iterable[tuple[str, str]]) -> None:
     _to_stdout(_encoded(text, sys.stdout))
 
 
-def show_json(text: str) -> None:
-    """JSON is UTF-8, whatever the locale."""
+def show_text(text: str) -> None:
+    """Text for a program is UTF-8, whatever the locale."""
     _to_stdout(text.encode())
 
 
-def complain(message: str) -> None:
-    from rankplan.report.words import printable
+def show_json(value: object, indent: int | None = 2) -> None:
+    show_text(json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
 
+
+def complain(message: str, whole: str | None = None) -> None:
+    """Wrapped on a terminal. A log gets one line, which grep finds whole."""
+    width = error_columns() if is_terminal(sys.stderr) else sys.maxsize
+    to_stderr("\n".join(wrapped(message, width, whole)) + "\n")
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        complain(f"Warning: {warning}")
+
+
+def to_stderr(text: str) -> None:
     with suppress(OSError):
-        _write(sys.stderr, _encoded(printable(message) + "\n", sys.stderr))
-
-
-def _is_terminal() -> bool:
-    return sys.stdout is not None and sys.stdout.isatty()
+        _write(sys.stderr, _encoded(text, sys.stderr))
 
 
 def _encoded(text: str, stream: TextIO | None) -> bytes:

@@ -6,10 +6,8 @@ from typing import Any
 
 import click
 
-from rankplan.cli import output
+from rankplan.cli import options, output
 from rankplan.units import GIB, MIB
-
-_FILE = click.Path(readable=False)
 
 
 class _AfterAnyFramework(click.Command):
@@ -28,9 +26,18 @@ class _AfterAnyFramework(click.Command):
 @click.command(
     cls=_AfterAnyFramework, short_help="Measure the links, and find slow nodes and hidden leaves."
 )
-@click.argument("plan", type=_FILE, required=False)
-@click.option("--out", metavar="FILE", type=_FILE, default="probe.json", show_default=True)
-@click.option("--fabric-out", metavar="FILE", type=_FILE, help="Write the leaves as topology.conf.")
+@click.argument("plan", type=options.PATH, required=False)
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=options.PATH,
+    default="probe.json",
+    show_default=True,
+    help="Where the result goes.",
+)
+@click.option(
+    "--fabric-out", metavar="FILE", type=options.PATH, help="Write the leaves as topology.conf."
+)
 @click.option(
     "--max-bytes",
     metavar="N",
@@ -47,8 +54,8 @@ class _AfterAnyFramework(click.Command):
     show_default=True,
     help="Fail after this many seconds.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
-def probe(plan: str | None, out: str, fabric_out: str | None, **options: Any) -> None:
+@options.json_flag()
+def probe(plan: str | None, out: str, fabric_out: str | None, **flags: Any) -> None:
     """Time collectives and sends between the ranks that it is started as, one for each GPU.
 
     With PLAN, an output folder or its parallelism-plan.json, it also times the plan's own
@@ -56,7 +63,8 @@ def probe(plan: str | None, out: str, fabric_out: str | None, **options: Any) ->
 
     \b
     Example:
-      srun --nodes 16 --ntasks-per-node 8 rankplan probe --fabric-out topology.conf
+      srun --nodes 16 --ntasks-per-node 8 \\
+        rankplan probe --fabric-out topology.conf
     """
     from rankplan import api
     from rankplan.folder import write_file
@@ -70,12 +78,12 @@ def probe(plan: str | None, out: str, fabric_out: str | None, **options: Any) ->
         planned = planned_of(outcome.job, placement)
     if fabric_out is not None:
         planned = planned.unwired()
-    found = run_probe(planned, options["max_bytes"], options["time_limit"], output.complain)
+    found = run_probe(planned, flags["max_bytes"], flags["time_limit"], output.complain)
     if found is None:
         return
     # Shown first, so that a file that cannot be written does not lose the result.
-    if options["as_json"]:
-        output.show_json(probe_json(found))
+    if flags["as_json"]:
+        output.show_text(probe_json(found))
     else:
         output.show(probe_lines(found, plan, output.columns()))
     for path, render in ((out, probe_json), (fabric_out, fabric_conf)):

@@ -4,24 +4,18 @@ from pathlib import Path
 
 import click
 
-from rankplan.cli import output
-from rankplan.cli.plan import announce_kept, files_written
-from rankplan.errors import InputError
+from rankplan.cli import options, output
+from rankplan.cli.progress import Progress
+from rankplan.cli.written import announce_kept, files_written
 
 NOT_RESTORED = 1
 
 
 @click.command(short_help="Place a plan again after nodes are lost.")
-@click.argument("plan", type=click.Path(readable=False))
+@click.argument("plan", type=options.PATH)
 @click.option("--lost", metavar="NODES", required=True, multiple=True, help="A hostlist.")
-@click.option(
-    "--out",
-    metavar="DIR",
-    required=True,
-    type=click.Path(readable=False),
-    help="Where the new plan goes.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print what changed as JSON, alone.")
+@options.out_folder("Where the new plan goes.", required=True)
+@options.json_flag("Print what changed as JSON, alone.")
 def repair(plan: str, lost: tuple[str, ...], out: str, as_json: bool) -> None:
     """Move the ranks of lost nodes to spares, and write the new plan.
 
@@ -31,24 +25,22 @@ def repair(plan: str, lost: tuple[str, ...], out: str, as_json: bool) -> None:
 
     \b
     Example:
-      rankplan repair plan --lost "gpu[017,042]" --out plan-2
+      rankplan repair plan --lost "gpu[02,04]" --out plan-2
     """
-    if not out:
-        raise InputError("is empty", place="--out", remedy="Name a folder, or `.` for this one.")
+    with Progress("placing the ranks again", [plan]) as progress:
+        import msgspec
 
-    import msgspec
+        from rankplan import api
+        from rankplan.report.repair import repair_lines
 
-    from rankplan import api
-    from rankplan.report.repair import repair_lines
-
-    done, outcome = api.repair_plan(plan, ",".join(lost))
-    written = [("No plan was written.", "plain")]
-    if outcome:
-        paths = announce_kept(api.write_outcome(outcome, out))
-        written = list(files_written(Path(out), paths))
+        done, outcome = api.repair_plan(plan, ",".join(lost))
+        progress.phase = "writing the plan"
+        paths = api.write_outcome(outcome, out) if outcome else []
+    paths = announce_kept(paths)
     if as_json:
-        output.show_json(msgspec.json.format(msgspec.json.encode(done)).decode() + "\n")
+        output.show_text(msgspec.json.format(msgspec.json.encode(done)).decode() + "\n")
     else:
+        written = files_written(Path(out), paths) if paths else [("No plan was written.", "plain")]
         output.show([*repair_lines(done, output.columns()), *written])
     if done.status in ("smaller", "impossible"):
         raise click.exceptions.Exit(NOT_RESTORED)

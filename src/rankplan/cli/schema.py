@@ -14,10 +14,7 @@ def schema(kind: str) -> None:
     Example:
       rankplan schema job > job.schema.json
     """
-    import json
-
     from rankplan.readers.job_file import job_schema
     from rankplan.report import plan_schema
 
-    document = job_schema() if kind == "job" else plan_schema()
-    output.show_json(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    output.show_json(job_schema() if kind == "job" else plan_schema())

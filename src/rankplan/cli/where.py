@@ -1,28 +1,29 @@
 """`rankplan where`."""
 
-import json
-
 import click
 
-from rankplan.cli import output
+from rankplan.cli import options, output
+from rankplan.cli.progress import Progress
 
 
 @click.command(short_help="Show a rank's host, GPU, NIC, switches and groups.")
-@click.argument("plan", type=click.Path(readable=False))
+@click.argument("plan", type=options.PATH)
 @click.argument("rank", type=int)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+@options.json_flag()
 def where(plan: str, rank: int, as_json: bool) -> None:
     """Show where RANK runs. PLAN is an output folder or its parallelism-plan.json.
 
     \b
     Example:
-      rankplan where plan 137
+      rankplan where plan 13
     """
-    from rankplan import api
-    from rankplan.report.where import locate, where_lines
+    with Progress("reading the plan", [plan]):
+        from rankplan import api
+        from rankplan.report.where import locate, where_lines
 
-    found = locate(*api.read_placed(plan), rank)
+        found = locate(*api.read_placed(plan), rank)
     if as_json:
-        output.show_json(json.dumps(found, ensure_ascii=False) + "\n")
+        output.show_json(found, indent=None)
     else:
-        output.show((line, "plain") for line in where_lines(found))
+        for row in where_lines(found):
+            output.show((line, "plain") for line in output.wrapped(row, output.columns(), indent=4))

@@ -1,0 +1,128 @@
+"""The built-in models, GPUs and systems: rows for programs, and tables of them for people."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from rankplan import catalog
+from rankplan.report.words import aligned, parameter_count
+from rankplan.spec.model import Model
+from rankplan.units import GIB
+
+Row = dict[str, Any]
+_Column = tuple[str, str, Callable[[Any], str]]  # its heading, its key, and how a value reads
+
+_WHOLE = "{:,.0f}".format
+_BYTES_AT_16_BITS = 2
+_TABLES: dict[str, tuple[tuple[_Column, ...], str]] = {
+    "models": (
+        (
+            ("Model", "name", str),
+            ("Params", "parameters", parameter_count),
+            ("Active", "active_parameters", parameter_count),
+            ("GiB", "weights_16_bit_gib", "{:,.1f}".format),
+            ("Layers", "layers", _WHOLE),
+            ("Experts", "experts", _WHOLE),
+            ("Context", "context", _WHOLE),
+        ),
+        "GiB: the weights at 16 bits. A config.json or a hub id names any other model.",
+    ),
+    "gpus": (
+        (
+            ("GPU", "name", str),
+            ("GiB", "memory_gib", "{:.1f}".format),
+            ("bf16 TFLOPS", "bf16_tflops", _WHOLE),
+            ("fp8 TFLOPS", "fp8_tflops", _WHOLE),
+            ("HBM GB/s", "hbm_gb_s", _WHOLE),
+            ("NVLink GPUs", "nvlink_gpus", _WHOLE),
+            ("Link GB/s", "intra_node_gb_s", _WHOLE),
+        ),
+        "Rates are dense peaks. Link: the effective rate assumed inside a node.",
+    ),
+    "systems": (
+        (
+            ("System", "name", str),
+            ("GPU", "gpu", str),
+            ("Nodes", "nodes", _WHOLE),
+            ("GPUs a node", "gpus_per_node", _WHOLE),
+            ("GiB in all", "memory_gib", _WHOLE),
+            ("Gbit/s a node", "network_gbps_per_node", _WHOLE),
+        ),
+        'A preset is a count of systems, as in --cluster "4x dgx-h100".',
+    ),
+}
+
+
+def model_rows(models: Mapping[str, Model], citations: Mapping[str, str]) -> list[Row]:
+    return [
+        {
+            "name": name,
+            "hub_id": model.hub_id,
+            "family": model.family,
+            "parameters": model.parameters,
+            "active_parameters": shape.active_parameters,
+            "weights_16_bit_gib": model.parameters * _BYTES_AT_16_BITS / GIB,
+            "stored_as": model.quantization.precision if model.quantization else model.dtype,
+            "layers": shape.layers,
+            "hidden_size": shape.hidden_size,
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "experts": shape.experts.count if shape.experts else None,
+            "context": model.max_context,
+            "source": citations[name],
+        }
+        for name, model in models.items()
+        if (shape := model.shape)
+    ]
+
+
+def gpu_rows() -> list[Row]:
+    return [
+        msgspec.structs.asdict(entry.gpu)
+        | {
+            "gpus_per_node": entry.gpus_per_node,
+            "nvlink_gpus": entry.nvlink_gpus,
+            "intra_node_gb_s": entry.intra_node.bandwidth_gb_s,
+            "intra_node_source": entry.intra_node.basis,
+            "network_gbps_per_node": entry.network_gbps_per_node,
+        }
+        for entry in catalog.gpus().values()
+    ]
+
+
+def system_rows() -> list[Row]:
+    return [_system_row(system) for system in catalog.systems().values()]
+
+
+def _system_row(system: catalog.System) -> Row:
+    gpu = catalog.gpus()[system.gpu].gpu
+    return {
+        "name": system.name,
+        "aliases": system.aliases,
+        "gpu": system.gpu,
+        "nodes": system.nodes,
+        "gpus_per_node": system.gpus_per_node,
+        "memory_gib": system.nodes * system.gpus_per_node * gpu.memory_gib,
+        "network_gbps_per_node": system.network_gbps_per_node,
+        "network_efficiency": system.network.efficiency,
+        "network_latency_us": system.network.latency_us,
+        "source": f"GPU: {gpu.source}. Network efficiency and latency: {system.network.basis}",
+    }
+
+
+def builtin_lines(found: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, str]]:
+    """A table for each kind in `found`, as (text, tone) pairs."""
+    for at, (kind, rows) in enumerate(found.items()):
+        columns, note = _TABLES[kind]
+        cells = [
+            ["–" if row[key] is None else form(row[key]) for _, key, form in columns]
+            for row in rows
+        ]
+        figures = [form is not str for _, _, form in columns]
+        heading, *body = aligned([[title for title, _, _ in columns], *cells], figures)
+        if at:
+            yield "", "plain"
+        yield "  ".join(heading), "heading"
+        yield from (("  ".join(row), "plain") for row in body)
+        yield note, "plain"
