@@ -230,7 +230,19 @@ def test_evidence_from_other_gpus_or_more_replicas_is_named_as_such(tmp_path):
         [each["message"] for each in json.loads(run("approve", at, "--json").stdout)["criteria"]]
         for at in (plan, tmp_path / "less")
     )
-    assert "nccl1.log was measured on NVIDIA H100" in whole[6]
+    assert "The bandwidth is assumed for intra_node" in unmet(plan)[7]
+    assert "nccl1.log was measured on NVIDIA H100" in str(record_in(plan)["warnings"])
     assert "nccl2.log" not in whole[6]  # no replica uses the network
     assert "The plan has only" not in whole[7]
     assert "The plan has only 2 replicas" in less[7]
+
+
+def test_the_report_shows_the_approval_and_an_edited_one_is_kept(tmp_path):
+    for edit in ("", "<!-- my note -->"):
+        report = written(tmp_path) / "report.html"
+        report.write_text(before := report.read_text("utf-8") + edit, "utf-8")
+        assert ">Estimated</span>" in before
+        assert unmet(report.parent, "--load-test", result(tmp_path)) == {}
+        assert ">Approved</span>" in report.read_text("utf-8")
+        kept = [path.read_text("utf-8") for path in report.parent.glob("*.kept")]
+        assert kept == [before] * bool(edit)

@@ -166,7 +166,10 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
         return "selected" if each.passes else "to be measured"
     if each.reasons:
         if wide:
-            return " ".join(reason.message for reason in each.reasons)
+            unmeasured = any(reason.code == "pipeline_unmeasured" for reason in each.reasons)
+            return "Pipeline not measured. " * unmeasured + " ".join(
+                r.message for r in each.reasons
+            )
         return ", ".join(dict.fromkeys(_fault(reason.code) for reason in each.reasons))
     if isinstance(each, TrainingCandidate) and isinstance(chosen, TrainingCandidate):
         slower = each.step_time_s / chosen.step_time_s - 1

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from rankplan.report import decision, worth
 from rankplan.report.html.markup import Content, badge, bullets, table, tag
-from rankplan.report.words import figure, rounded
+from rankplan.report.words import figure, in_flight, rounded
 from rankplan.spec.plan import LinkLoad, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import MS
 
@@ -19,35 +19,41 @@ def _bar(label: Content, share: float, amount: Content, kind: str = "") -> Marku
     return tag("tr", tag("th", label, scope="row"), tag("td.bar", fill), tag("td.amount", amount))
 
 
-def _parts(title: str, basis: str, parts: dict[str, float], unit: str, note: str) -> Markup:
+def _parts(title: str, basis: str, parts: dict[str, float], unit: str, note: Content) -> Markup:
     shares = decision.shares(parts)
     rows = (
         _bar(name, share / shares[0][2], [f"{figure(size)} {unit}", tag("small", f"{share:.0%}")])
         for name, size, share in shares
     )
-    if basis == "measured":
-        note += " The total is measured, and the parts are estimates scaled to add up to it."
+    scaled = " The total is measured, and the parts are estimates scaled to add up to it."
     heading = tag("h3", title, " ", badge("measured" if basis == "measured" else "estimated"))
-    return tag("figure", heading, tag("table.bars", rows), tag("figcaption", note))
+    caption = tag("figcaption", note, scaled * (basis == "measured"))
+    return tag("figure", heading, tag("table.bars", rows), caption)
+
+
+def _memory(parts: dict[str, float], basis: str, gpu_gib: float) -> Markup:
+    held_gib = sum(size for key, size in parts.items() if key != "outside_share")
+    note: Content = f"{figure(held_gib)} of the GPU's {figure(gpu_gib)} GiB."
+    if held_gib > gpu_gib * 1.001:
+        note = tag("strong.limit", f"{figure(held_gib)} GiB, and the GPU has {figure(gpu_gib)}.")
+    return _parts("Memory of the fullest rank", basis, parts, "GiB", note)
 
 
 def _training(shown: TrainingCandidate, gpu_gib: float) -> Iterator[Markup]:
-    peak = f"A peak of {figure(shown.memory_gib_per_gpu)} GiB, on a GPU of {figure(gpu_gib)}."
     step = f"{figure(shown.step_time_s)} s in all. Traffic counts only while the step waits for it."
-    memory, time = shown.memory_breakdown_gib, shown.time_breakdown_s
-    yield _parts("Memory of the fullest rank", shown.memory_basis, memory, "GiB", peak)
-    yield _parts("Time of one step", shown.step_time_basis, time, "s", step)
+    yield _memory(shown.memory_breakdown_gib, shown.memory_basis, gpu_gib)
+    yield _parts("Time of one step", shown.step_time_basis, shown.time_breakdown_s, "s", step)
 
 
 def _serving(shown: ServingCandidate, gpu_gib: float) -> Iterator[Markup]:
-    memory = shown.memory_breakdown_gib or {"weights": shown.weight_gib_per_gpu}
-    if len(memory) == 1:  # a model known only by its size
-        memory = memory | {"reserve": shown.reserve_gib}
-    whole = f"{figure(sum(memory.values()))} GiB, on a GPU of {figure(gpu_gib)}."
-    yield _parts("Memory of the fullest rank", "estimate", memory, "GiB", whole)
+    memory = shown.memory_breakdown_gib
+    if len(memory) <= 1:  # a model known only by its size
+        memory = {"weights": shown.weight_gib_per_gpu, "reserve": shown.reserve_gib}
+    yield _memory(memory, "estimate", gpu_gib)
     if parts := shown.tpot_breakdown_ms:
-        load = f"{rounded(shown.tpot_ms)} ms in all, at concurrency {shown.concurrency:,.0f}."
-        yield _parts("Time of one output token", "estimate", parts, "ms", load)
+        load = f"at concurrency {in_flight(shown.concurrency or 0.0)}"
+        note = f"{rounded(shown.tpot_ms)} ms in all, {load}."
+        yield _parts("Time of one output token", "estimate", parts, "ms", note)
 
 
 def breakdowns(record: PlanRecord) -> Iterator[Markup]:
@@ -83,7 +89,7 @@ def _link_bars(
             where = "" if kind in ("nvlink", "pcie") else f" on {load.link}"
             amount = [
                 f"{figure(load.busy_s / unit_s)} {unit}",
-                tag("small", f"{load.gb:,.4g} GB{where}"),
+                tag("small", f"{figure(load.gb)} GB{where}"),
                 [tag("strong.limit", "◀ bottleneck")] * (limits.get(order) == kind),
             ]
             rows.append(_bar(worth.ORDERS[order], load.busy_s / longest_s, amount, order))

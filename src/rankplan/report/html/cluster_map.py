@@ -34,6 +34,8 @@ def _ranks(outcome: Outcome, placement: Placement) -> dict[str, Any]:
     kind_of = dict(zip(alike, numbers, strict=True))
     violations = outcome.record.placement.violations
     strays = {name for names in {each.nodes for each in violations} for name in names}
+    if len(strays) == len(placement.hosts):  # a mark on every node would say nothing
+        strays = set()
     return {
         "degrees": {axis: layout.degree(axis) for axis in (*AXES, *EXPERT_AXES)},
         "hasExperts": layout.ep is not None,

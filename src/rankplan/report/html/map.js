@@ -56,8 +56,10 @@ function drawNode(node) {
   return (node.view = element("div", "node", name, element("div", "gpus", ...gpus)));
 }
 
-/** A folded branch still shows each GPU: a column for a node. */
-function paintStrip({ strip, nodes: below }) {
+/** A folded branch still shows each GPU: a column for a node, in the order of their groups. */
+function paintStrip({ strip, nodes: members }) {
+  const key = (node) => groups[node.rankOn.values().next().value] ?? groups.length;
+  const below = members.toSorted((a, b) => key(a) - key(b));
   const step = Math.ceil(below.length / 512);
   Object.assign(strip, { width: Math.ceil(below.length / step), height: data.gpus.length });
   const pen = strip.getContext("2d");

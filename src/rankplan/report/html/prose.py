@@ -13,7 +13,8 @@ from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.spec.plan import Outcome, PlanRecord
 
 MOST_CANDIDATES = 300
-MOST_CAUTIONS = 20  # of each kind
+MOST_VIOLATIONS = 5
+MOST_WARNINGS = 20
 
 Blocks = Iterator[Markup]
 
@@ -73,15 +74,15 @@ def _rest(count: int, key: str) -> Markup:
 def cautions(outcome: Outcome) -> Blocks:
     record = outcome.record
     if counts := violation_counts(record):
-        rows, left_out = violation_rows(outcome, MOST_CAUTIONS, width=60)
+        rows, left_out = violation_rows(outcome, MOST_VIOLATIONS, width=60)
         yield tag("p.binding", " ".join(counts))
         yield table([["Groups", "Nodes", "Leaves"], *rows])
         yield _rest(left_out, "placement.violations")
     unjudged = () if record.approval else record.unjudged  # its load test has judged them since
-    listed = [*(f"Unjudged: {each.message}" for each in unjudged), *record.warnings[:MOST_CAUTIONS]]
+    listed = [*(f"Unjudged: {each.message}" for each in unjudged), *record.warnings[:MOST_WARNINGS]]
     if listed:
         yield bullets(listed)
-        yield _rest(len(record.warnings) - MOST_CAUTIONS, "warnings")
+        yield _rest(len(record.warnings) - MOST_WARNINGS, "warnings")
 
 
 def questions(record: PlanRecord) -> Blocks:

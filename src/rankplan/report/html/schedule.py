@@ -10,7 +10,7 @@ from rankplan.report.html.markup import tag
 from rankplan.spec.job import Serving
 from rankplan.spec.plan import Outcome, TrainingCandidate
 
-MOST_PASSES = 4096  # that are drawn; a larger pipeline is drawn with fewer chunks, then stages
+MOST_PASSES = 2048  # that are drawn; a larger pipeline is drawn with fewer chunks, then stages
 WIDTH, MARGIN = 1100, 64
 
 

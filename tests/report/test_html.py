@@ -1,0 +1,71 @@
+"""What can be told of report.html without a browser. tests/real/test_report.py opens it in one."""
+
+import itertools
+import re
+
+import pytest
+from jobs import SMALL_MODEL
+
+from rankplan.api import plan_outcome
+from rankplan.report.html import report_html
+from rankplan.report.html.markup import tag
+from rankplan.report.html.schedule import Pipeline, end_times
+
+JOB = {"model": SMALL_MODEL, "cluster": "1x dgx-h100", "layout": {"tp": 2, "cp": 1, "pp": 2}}
+RUN = {"layout": {"tp": 2, "pp": 2}, "step_time_s": 0.3}
+
+
+def status_of(page):
+    return re.search(r'id="status"><span[^>]*>([^<]*)', page)[1]
+
+
+@pytest.mark.parametrize(
+    ("job", "status"),
+    [
+        (JOB | {"train": {}}, "Estimated"),
+        (JOB | {"train": {"global_batch": 16, "measured_runs": [RUN]}}, "Measured"),
+        (
+            JOB | {"train": {"global_batch": 32, "measured_runs": [RUN | {"global_batch": 16}]}},
+            "Estimated",
+        ),
+        (JOB | {"model": {"parameters": 2e12}, "serve": {}}, "Nothing passes"),
+    ],
+)
+def test_the_status_says_what_the_figures_rest_on(job, status):
+    assert status_of(report_html(plan_outcome(job))) == status
+
+
+def test_text_and_attributes_are_escaped():
+    assert (
+        tag("p.a", "<b>&", ["\x1b"], title='"')
+        == '<p class="a" title="&#34;">&lt;b&gt;&amp;\\x1b</p>'
+    )
+
+
+@pytest.mark.parametrize(
+    ("stages", "chunks", "rounds"), itertools.product((2, 3, 8), (1, 2, 5), (1, 3))
+)
+def test_a_schedule_has_the_published_bubble(stages, chunks, rounds):
+    """(p - 1) / (v m) of the busy time: Narayanan et al., arXiv:2104.04473."""
+    micro_batches = stages * rounds
+    ends = end_times(Pipeline(stages, chunks, micro_batches, backward=2))
+    assert len(ends) == 2 * stages * chunks * micro_batches
+    busy = 3 * chunks * micro_batches
+    assert max(ends.values()) / busy - 1 == pytest.approx((stages - 1) / (chunks * micro_batches))
+
+
+def test_a_serving_pipeline_only_runs_forward():
+    ends = end_times(Pipeline(4, 1, 8, backward=0))
+    assert (len(ends), max(ends.values())) == (4 * 8, 8 + 4 - 1)
+
+
+def test_the_file_stays_under_2_mb_at_16384_gpus(pipelines):
+    assert len(report_html(pipelines(leaves=256, per_leaf=8, pp=16)).encode()) < 2e6
+
+
+def test_link_loads_and_token_time_add_up_for_serving(served):
+    record = served.record
+    assert sum(record.chosen.tpot_breakdown_ms.values()) == pytest.approx(record.chosen.tpot_ms)
+    (load,) = record.placement.decode_links["plan"]
+    # Two all-reduces in each of 80 layers; a ring of two sends the whole tensor.
+    assert (load.kind, load.gb) == ("nvlink", pytest.approx(2 * 80 * 32 * 8192 * 2 / 1e9))
