@@ -140,3 +140,11 @@ def test_a_folded_tree_still_accounts_for_every_node():
     assert len(lines) < 50
     counts = re.findall(r"([\d,]+) nodes  n\[|with ([\d,]+) nodes", "\n".join(lines))
     assert sum(int((a or b).replace(",", "")) for a, b in counts) == 6000
+
+
+def test_a_domain_lies_above_the_leaves_that_its_nodes_get_to_themselves():
+    on_spine = (Node(name, None, ("spine",), "d0") for name in "ab")
+    cluster = Cluster(nodes=(*on_spine, Node("c", None, ("leaf", "spine"), "d1")))
+    topology, *_ = yaml.safe_load_all(kueue(cluster))
+    keys = [level["nodeLabel"].split("/")[1] for level in topology["spec"]["levels"]]
+    assert keys == ["switch-tier-2", "nvlink-domain", "switch-tier-1", "hostname"]
