@@ -42,8 +42,9 @@ def test_it_plans_as_it_is_and_with_its_keys_uncommented(flags):
     assert any(Path("plan/launch").iterdir())
 
 
-def test_the_cluster_grows_with_the_model():
-    assert run("init", "--model", "deepseek-v3", "job.yaml").exit_code == 0
+@pytest.mark.parametrize("model", ["llama-3.1-405b", "deepseek-v3"])
+def test_the_cluster_grows_with_the_model(model):
+    assert run("init", "--model", model, "job.yaml").exit_code == 0
     assert rankplan.plan("job.yaml").to_dict()["selected"]
 
 

@@ -18,7 +18,7 @@ from rankplan.errors import InputError
 def init(file: str, **flags: Any) -> None:
     """Write a commented job to FILE, or to standard output. It never overwrites a file.
 
-    By default the job serves llama-3.1-70b, on enough dgx-h100 nodes for the model.
+    By default the job serves llama-3.1-70b, on enough DGX nodes for the model.
 
     \b
     Examples:

@@ -95,6 +95,10 @@ def system_rows() -> list[Row]:
     return [_system_row(system) for system in catalog.systems().values()]
 
 
+def system_memory_gib(system: catalog.System) -> float:
+    return system.nodes * system.gpus_per_node * catalog.gpus()[system.gpu].gpu.memory_gib
+
+
 def _system_row(system: catalog.System) -> Row:
     gpu = catalog.gpus()[system.gpu].gpu
     return {
@@ -103,7 +107,7 @@ def _system_row(system: catalog.System) -> Row:
         "gpu": system.gpu,
         "nodes": system.nodes,
         "gpus_per_node": system.gpus_per_node,
-        "memory_gib": system.nodes * system.gpus_per_node * gpu.memory_gib,
+        "memory_gib": system_memory_gib(system),
         "network_gbps_per_node": system.network_gbps_per_node,
         "network_efficiency": system.network.efficiency,
         "network_latency_us": system.network.latency_us,

@@ -12,23 +12,27 @@ from ruamel.yaml import YAML
 
 from rankplan import catalog
 from rankplan.hostlist import compress
+from rankplan.report.builtins import system_memory_gib
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.model import Model
 from rankplan.units import GIB
 
 USUAL_MODEL = "llama-3.1-70b"
 
-_USUAL_SYSTEM = "dgx-h100"
-# Twice the weights, or twice Adam's state, which leaves room for the cache or the activations.
+_SYSTEMS = ("dgx-h100", "dgx-h200", "dgx-b200")  # the usual one, then those with more memory
+# In bytes a parameter. Twice the weights, or Adam's state, leaves room for cache or activations.
 _SERVING_BYTES, _TRAINING_BYTES = 4, 32
+_REPLICA_BYTES = 2.5  # the weights, and the least reserve
 
 
 def roomy_preset(model: Model, *, serves: bool) -> str:
-    """A power of two of the usual system, and at least two. A rule of thumb, not a plan."""
-    system = catalog.systems()[_USUAL_SYSTEM]
-    node_bytes = system.gpus_per_node * catalog.gpus()[system.gpu].gpu.memory_gib * GIB
-    nodes = model.parameters * (_SERVING_BYTES if serves else _TRAINING_BYTES) / node_bytes
-    return f"{2 ** math.ceil(math.log2(max(nodes, 2)))}x {system.name}"
+    """A power of two of nodes, and at least two. A rule of thumb, not a plan."""
+    memory = {name: system_memory_gib(catalog.systems()[name]) * GIB for name in _SYSTEMS}
+    # A pipeline across nodes passes only once it is measured, so a replica should fit in one.
+    least = model.parameters * _REPLICA_BYTES if serves else 0
+    system = next((name for name in _SYSTEMS if memory[name] >= least), _SYSTEMS[0])
+    nodes = model.parameters * (_SERVING_BYTES if serves else _TRAINING_BYTES) / memory[system]
+    return f"{2 ** math.ceil(math.log2(max(nodes, 2)))}x {system}"
 
 
 def starter_job(model: str, cluster: Mapping[str, Any], hardware: Hardware, *, serves: bool) -> str:
