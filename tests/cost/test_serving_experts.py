@@ -32,6 +32,6 @@ def test_the_experts_touched_match_simulated_routing(tokens, skew):
 def test_a_token_crosses_to_a_node_once_however_many_experts_it_has_there():
     layout, link = Layout(tp=1, cp=1, pp=1, dp=16, ep=16, expert_tp=1), Link(1, 0)
     # A gigabyte goes to the one other node, and comes back.
-    assert exchange_s(EXPERTS, layout, (Leg(link, 2),), 1e9) == pytest.approx(2)
-    # Among 16 GPUs it goes to 8, of which 15 in 16 are others.
-    assert exchange_s(EXPERTS, layout, (Leg(link, 16),), 1e9) == pytest.approx(2 * 8 * 15 / 16)
+    assert exchange_s(layout, (Leg(link, 2),), 1e9) == pytest.approx(2)
+    # In one domain, a GPU gets the gigabytes of the 15 others, and returns their sums.
+    assert exchange_s(layout, (Leg(link, 16),), 1e9) == pytest.approx(2 * 15)

@@ -108,40 +108,6 @@ SPREAD = {"tp": 2, "dp": 4, "ep": 8}
 BACKENDS = {"vllm": "--all2all-backend", "sglang": "--moe-a2a-backend"}
 
 
-@pytest.mark.parametrize(
-    ("engine", "layout", "gpu", "expected"),
-    [
-        ("vllm", SPREAD, "h100-sxm", "deepep_low_latency"),
-        ("sglang", SPREAD, "h100-sxm", "deepep"),
-        ("vllm", {"tp": 1, "dp": 2, "ep": 2}, "h100-sxm", None),  # a token may need every rank
-        ("vllm", {"tp": 8, "dp": 1, "ep": 8}, "h100-sxm", None),
-        ("vllm", SPREAD, "a100-sxm-80gb", None),
-        ("sglang", SPREAD | {"ep": 4, "expert_tp": 2}, "h100-sxm", None),  # it would make EP 8
-    ],
-)
-def test_deepep_is_on_where_tokens_are_dispatched(engine, layout, gpu, expected):
-    job = job_of(layout, engine=engine)
-    job["cluster"]["gpu"] = gpu
-    assert value(words_of(replicas_of(job)[0].head), BACKENDS[engine]) == expected
-
-
-def test_the_engines_limits_suit_deepep():
-    assert value(head_words(SPREAD), "--max-num-seqs") is None  # above 256, it would not start
-    words = head_words(SPREAD, engine="sglang")
-    assert number(words, "--max-running-requests") == 128 * number(words, "--ep-size")
-    assert value(words, "--moe-runner-backend") == "deep_gemm"
-
-
-def test_an_old_vllm_on_racks_gets_deepep_from_variables():
-    job = job_of(SPREAD, engine_version="0.11.0") | {"cluster": "1x gb200-nvl72"}
-    head = replicas_of(job)[0].head
-    assert value(words_of(head), BACKENDS["vllm"]) is None
-    assert dict(head.env) == {
-        "VLLM_ALL2ALL_BACKEND": "deepep_low_latency",
-        "VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL": "1",
-    }
-
-
 @pytest.mark.parametrize("engine", BACKENDS)
 def test_the_users_own_backend_wins(engine):
     job = job_of(SPREAD, {"command": [BACKENDS[engine], "mori"]}, engine=engine)

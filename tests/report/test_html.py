@@ -12,7 +12,9 @@ from rankplan.report.html.markup import tag
 from rankplan.report.html.schedule import Pipeline, end_times
 
 JOB = {"model": SMALL_MODEL, "cluster": "1x dgx-h100", "layout": {"tp": 2, "cp": 1, "pp": 2}}
-RUN = {"layout": {"tp": 2, "pp": 2}, "step_time_s": 0.3}
+SETTINGS = {"virtual_stages": 1, "micro_batch": 1, "zero": 1, "recompute": "none"}
+TRAINED = JOB | {"layout": JOB["layout"] | SETTINGS}
+RUN = {"layout": {"tp": 2, "pp": 2}, "step_time_s": 0.15}
 
 
 def status_of(page):
@@ -23,7 +25,7 @@ def status_of(page):
     ("job", "status"),
     [
         (JOB | {"train": {}}, "Estimated"),
-        (JOB | {"train": {"global_batch": 16, "measured_runs": [RUN]}}, "Measured"),
+        (TRAINED | {"train": {"global_batch": 16, "measured_runs": [RUN]}}, "Measured"),
         (
             JOB | {"train": {"global_batch": 32, "measured_runs": [RUN | {"global_batch": 16}]}},
             "Estimated",

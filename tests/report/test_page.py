@@ -54,7 +54,7 @@ def test_a_failed_plan_gives_constraint_remedies_and_five_answers(worked_example
 def test_with_nothing_to_place_there_are_no_rank_files():
     outcome = plan_outcome({"model": "llama-3.1-405b", "cluster": "1x dgx-h100", "train": {}})
     files = plan_files(outcome)
-    assert list(files) == ["parallelism-plan.json", "placement-decision.md"]
+    assert list(files) == ["parallelism-plan.json", "placement-decision.md", "report.html"]
     assert files["placement-decision.md"].startswith("# Nothing passes\n")
     assert "The nearest miss" in files["placement-decision.md"]
 

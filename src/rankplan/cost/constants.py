@@ -5,13 +5,12 @@ where no measurement speaks. A script in fit/ writes the fitted values to data/N
 """
 
 import functools
-import tomllib
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any
 
 import msgspec
 
+from rankplan.catalog import data_file
 from rankplan.spec.value import Value
 
 ANY = "any"
@@ -32,20 +31,14 @@ class Constant(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.prior.get(key, self.prior[ANY]) if isinstance(self.prior, dict) else self.prior
 
 
-def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads(
-        resources.files("rankplan").joinpath(f"data/{name}.toml").read_text("utf-8")
-    )
-
-
 @functools.cache
 def described(table: str) -> dict[str, Constant]:
-    return msgspec.convert(_read(table), dict[str, Constant])
+    return msgspec.convert(data_file(table), dict[str, Constant])
 
 
 @functools.cache
 def fitted(table: str) -> Fitted:
-    return _read(f"{table}_fitted")
+    return data_file(f"{table}_fitted")
 
 
 def values(

@@ -11,7 +11,7 @@ from rankplan.units import GIB, MIB
 BLOCK_TOKENS: dict[EngineName, int] = {"vllm": 16, "sglang": 1, "trtllm": 32}
 VOCAB_MULTIPLE = 64  # vLLM and SGLang pad the whole vocabulary to this
 
-_VLLM_COUNTS_GRAPHS = (0, 20)  # the first release after 2026-04-21
+_VLLM_COUNTS_GRAPHS = (0, 20, 0)  # the first release after 2026-04-21
 _SGLANG_PREFILL_GRAPHS_MIB = 464  # 8 MiB for each of about 58 captured sizes
 
 
@@ -20,10 +20,14 @@ def activation_bytes(serving: Serving) -> float:
     return max(BYTES_PER_VALUE[serving.precision], 2)
 
 
-def vllm_counts_graphs(serving: Serving) -> bool:
+def predates(serving: Serving, release: tuple[int, int, int]) -> bool:
     """A version that is not given, or is no release number, stands for a current one."""
-    release = re.search(r"(\d{1,4})\.(\d{1,4})", serving.engine_version or "")
-    return release is None or (int(release[1]), int(release[2])) >= _VLLM_COUNTS_GRAPHS
+    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", serving.engine_version or "")
+    return found is not None and tuple(int(part or 0) for part in found.groups()) < release
+
+
+def vllm_counts_graphs(serving: Serving) -> bool:
+    return not predates(serving, _VLLM_COUNTS_GRAPHS)
 
 
 def engine_limits(serving: Serving, gpu: Gpu) -> tuple[int, int]:

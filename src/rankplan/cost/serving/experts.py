@@ -30,31 +30,16 @@ def most_touched(experts: Experts, ep: int, tokens: Num, skew: Num) -> Num:
     return np.clip(held * share + spread, 1, max(held, 1))
 
 
-def dispatches(experts: Experts, layout: Layout) -> bool:
-    """Whether a token skips some ranks. Otherwise every rank gathers every token."""
-    return layout.attention_dp > 1 and layout.degree("ep") > experts.per_token
-
-
 def exchange_s(
-    experts: Experts,
-    layout: Layout,
-    legs: tuple[Leg, ...],
-    stream_bytes: Num,
-    protocol: Protocol = BARE_LINKS,
+    layout: Layout, legs: tuple[Leg, ...], stream_bytes: Num, protocol: Protocol = BARE_LINKS
 ) -> Num:
-    """One layer's dispatch and combine of an attention rank's tokens, which its TP ranks share.
+    """One layer's exchange of an attention rank's tokens, which its TP ranks share.
 
-    A token goes once to each peer that holds a part of one of its experts.
+    By the engines' default, every rank gathers every token, and the sums are scattered back.
     """
-    own_bytes = stream_bytes / (layout.tp * layout.cp)
-    wanted = experts.per_token * layout.degree("expert_tp")
-    return 2 * sum(
-        pattern_s(
-            "all_to_all",
-            "all_to_all",
-            own_bytes * min(wanted, leg.peers),
-            rate_on(leg.link, leg.peers),
-            protocol,
-        )
-        for leg in legs
-    )
+    gathered_bytes, took_s = stream_bytes / (layout.tp * layout.cp), 0
+    for leg in reversed(legs):  # what has crossed the network is then passed on inside the node
+        gathered_bytes = gathered_bytes * leg.peers
+        rate = rate_on(leg.link, leg.peers)
+        took_s = took_s + 2 * pattern_s("all_gather", "ring", gathered_bytes, rate, protocol)
+    return took_s

@@ -4,7 +4,7 @@ from rankplan.cost.collectives import Transfer, pattern_s, rate_on
 from rankplan.cost.serving.experts import Leg, exchange_s
 from rankplan.spec.hardware import Link
 from rankplan.spec.job import Serving
-from rankplan.spec.layout import GroupAxis, Layout
+from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model, Shape
 
 ACTIVATION_BYTES = 2  # whatever the weights' precision
@@ -29,11 +29,12 @@ def decode_transfers(model: Model, serving: Serving, layout: Layout) -> list[Tra
     reduces = decode_all_reduces(-(-model.layers // layout.pp), model.hidden_size, serving)
     own_bytes = reduces.bytes / layout.tp
     found = [reduces, Transfer(kind="send", axes=("pp",), bytes=own_bytes, count=1)]
-    if model.shape and (experts := model.shape.experts) and layout.attention_dp > 1:
-        copies = min(experts.per_token * layout.degree("expert_tp"), layout.expert_ranks)
-        count = 2 * model.shape.expert_layers / layout.pp
-        group: tuple[GroupAxis, ...] = ("expert_tp", "ep")
-        found.append(Transfer(kind="all_to_all", axes=group, bytes=own_bytes * copies, count=count))
+    if model.shape and layout.attention_dp > 1:
+        count, size = model.shape.expert_layers / layout.pp, reduces.bytes * layout.attention_dp
+        found += [
+            Transfer(kind=kind, axes=("expert_tp", "ep"), bytes=size, count=count)
+            for kind in ("all_gather", "reduce_scatter")
+        ]
     return [each for each in found if any(layout.degree(axis) > 1 for axis in each.axes)]
 
 
@@ -44,11 +45,11 @@ def decode_floor_s(transfer: Transfer, tp: int, link: Link) -> float:
 
 
 def expert_floor_s(shape: Shape, serving: Serving, layout: Layout, legs: tuple[Leg, ...]) -> float:
-    """What attention DP adds to a decode step: each of its ranks dispatches a batch."""
+    """What attention DP adds to a decode step: each of its ranks brings a batch."""
     if not shape.experts:
         return 0.0
     batch_bytes = serving.decode_batch * shape.hidden_size * ACTIVATION_BYTES
-    return float(shape.expert_layers * exchange_s(shape.experts, layout, legs, batch_bytes))
+    return float(shape.expert_layers * exchange_s(layout, legs, batch_bytes))
 
 
 def context_exchange_s(transfer: Transfer, cp: int, link: Link) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Num, Protocol, pattern_s, rate_on
-from rankplan.cost.serving.experts import dispatches, exchange_s, most_touched
+from rankplan.cost.serving.experts import exchange_s, most_touched
 from rankplan.cost.serving.floor import ACTIVATION_BYTES
 from rankplan.cost.serving.memory import held_tokens
 from rankplan.cost.serving.replica import Replica
@@ -130,10 +130,7 @@ def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num)
         read_s = read_s * tuned["widened_read_cost"]
     multiply_s = multiply_s * (1 + tuned["grouped_ramp"] / width)
     grouped_s = _roofline_s(replica, read_s / tuned["expert_read_efficiency"], multiply_s)
-    # A token has a slot for each of its experts, though they be elsewhere. Only dispatch spares a
-    # rank the tokens that have none there.
-    arrived = 1 - (1 - 1 / ep) ** experts.per_token if dispatches(experts, layout) else 1
-    slots = tokens * arrived * experts.per_token
+    slots = tokens * experts.per_token  # one for each of its experts, though they be elsewhere
     moved = slots * (tuned["permute_passes"] * shape.hidden_size + shape.mlp_matrices * width)
     stream_bytes = own_tokens * shape.hidden_size * ACTIVATION_BYTES
     routing_s = (
@@ -141,7 +138,7 @@ def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num)
         + moved * ACTIVATION_BYTES / _rates(replica)[0]
         + tuned["expert_layer_us"] * US
     )
-    sent_s = exchange_s(experts, layout, replica.links.experts, stream_bytes * imbalance, _nccl())
+    sent_s = exchange_s(layout, replica.links.experts, stream_bytes, _nccl())
     return {"experts": grouped_s, "routing": routing_s, "ep": sent_s}
 
 

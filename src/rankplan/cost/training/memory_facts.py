@@ -1,12 +1,11 @@
 """The contents of data/training_memory.toml, which explains them."""
 
 import functools
-import tomllib
-from importlib import resources
 from typing import Literal
 
 import msgspec
 
+from rankplan.catalog import data_file
 from rankplan.cost.training.case import Case
 from rankplan.spec.job import FrameworkName
 from rankplan.spec.value import Value
@@ -47,8 +46,7 @@ class MemoryFacts(Value, frozen=True, kw_only=True):
 
 @functools.cache
 def load_memory_facts() -> MemoryFacts:
-    text = resources.files("rankplan").joinpath("data/training_memory.toml").read_text("utf-8")
-    return msgspec.convert(tomllib.loads(text), MemoryFacts)
+    return msgspec.convert(data_file("training_memory"), MemoryFacts)
 
 
 def habits_of(case: Case) -> Habits:

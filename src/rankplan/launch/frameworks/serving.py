@@ -1,13 +1,11 @@
 """What the serving engines share: a server for each replica and node, its ports and its model."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from rankplan.cost.serving.engines import activation_bytes, memory_share
-from rankplan.cost.serving.experts import dispatches
 from rankplan.errors import InputError
 from rankplan.launch.flags import flag, flag_name
 from rankplan.launch.hosts import bindings_by_host, describe_host, placement_of
@@ -92,25 +90,6 @@ def _slots(hosts_by_replica: Sequence[Sequence[str]]) -> list[int]:
         for name in names:
             first_free[name] = slots[-1] + 1
     return slots
-
-
-def predates(serving: Serving, release: tuple[int, int, int]) -> bool:
-    """A version that is not given, or is no release number, stands for a current one."""
-    found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", serving.engine_version or "")
-    return found is not None and tuple(int(part or 0) for part in found.groups()) < release
-
-
-def wants_deepep(outcome: Outcome, serving: Serving) -> bool:
-    """Whether the estimates assume all-to-all kernels, and DeepEP has some for this plan."""
-    shape, layout = outcome.job.model.shape, placement_of(outcome).layout
-    return bool(
-        shape
-        and shape.experts
-        and dispatches(shape.experts, layout)
-        and layout.degree("expert_tp") == 1  # SGLang would raise EP to all of its ranks
-        and outcome.job.hardware.gpu.generation in ("hopper", "blackwell")
-        and serving.precision in ("bf16", "fp8")
-    )
 
 
 def split_port(command: Sequence[str], default: int) -> tuple[tuple[str, ...], int]:

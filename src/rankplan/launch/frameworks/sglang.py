@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankplan.cost.serving.engines import sglang_working_gib
+from rankplan.cost.serving.engines import predates, sglang_working_gib
 from rankplan.errors import InputError
 from rankplan.launch.flags import (
     environment,
@@ -20,10 +20,8 @@ from rankplan.launch.frameworks.serving import (
     kv_dtype,
     longest_request,
     model_source,
-    predates,
     replicas,
     split_port,
-    wants_deepep,
 )
 from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import RENDEZVOUS, Flag, Program, Replica, Word
@@ -40,8 +38,6 @@ _PROMPT_MARGIN_TOKENS = 6  # the longest prompt is this much shorter than the co
 _PORTS_OF_ATTENTION_DP = 16  # it derives some from --dist-init-addr, up to 13 above that port
 # The first releases that are known to read these.
 _DP_LM_HEAD, _EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 4, 10), (0, 5, 0), (0, 5, 22)
-_DEEPEP: dict[Precision, tuple[int, int, int]] = {"fp8": (0, 5, 0), "bf16": (0, 5, 20)}
-_DEEPEP_TOKENS = 128  # what one rank may send in a decode step
 _KV_DTYPES: dict[Precision, str] = {"bf16": "bfloat16", "fp8": "fp8_e4m3"}
 _LAYOUT_FLAGS = {
     "--tp": "tp",
@@ -89,7 +85,6 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
         *revision,
         *_degrees(layout),
         *_experts(model, serving, layout),
-        *_deepep(outcome, serving, layout),
         *_precisions(model, serving),
         flag("--context-length", _context_tokens(model, serving)),
         *_static_memory(outcome, serving),
@@ -162,18 +157,6 @@ def _experts(model: Model, serving: Serving, layout: Layout) -> Iterator[Flag]:
     dense = shape.ffn_size if shape and shape.experts and shape.experts.dense_layers else 0
     if dense and (layout.tp == 1 or _cuts_blocks(dense, model, layout)):
         yield flag("--moe-dense-tp-size", 1)  # its only other choice
-
-
-def _deepep(outcome: Outcome, serving: Serving, layout: Layout) -> Iterator[Flag]:
-    """A backend of the user's own takes the place of all these."""
-    if not wants_deepep(outcome, serving) or predates(serving, _DEEPEP[serving.precision]):
-        return
-    own = ("--moe-a2a-backend", "--enable-deepep-moe")
-    yield flag("--moe-a2a-backend", "deepep", rivals=own)
-    requests = _DEEPEP_TOKENS * layout.tp * layout.attention_dp
-    yield flag("--max-running-requests", requests, rivals=own)
-    if serving.precision == "bf16":  # no other runner takes plain weights from DeepEP
-        yield flag("--moe-runner-backend", "deep_gemm", rivals=own)
 
 
 def _check_whole_experts(serving: Serving, layout: Layout) -> None:

@@ -19,10 +19,8 @@ from rankplan.launch.frameworks.serving import (
     kv_dtype,
     longest_request,
     model_source,
-    predates,
     replicas,
     split_port,
-    wants_deepep,
 )
 from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import Flag, Program, Replica, Variable
@@ -36,10 +34,6 @@ from rankplan.spec.precision import Precision
 CHECKED_AGAINST = "vLLM 0.35.0"
 
 _FIRST_PORT = 8000
-_BACKEND = "--all2all-backend"
-_BACKEND_AS_FLAG = (0, 13, 0)  # the first release that is known to read it
-_DEEPEP = "deepep_low_latency"  # the high-throughput kernels would turn CUDA graphs off
-_DEEPEP_MOST_HIDDEN_SIZE = 8192
 # What vLLM can quantise while it loads. 0.35 prefers "fp8_per_tensor", but old releases lack it.
 _ON_LOAD: tuple[Precision, ...] = ("fp8", "mxfp4")
 _KV_DTYPES: dict[Precision, str] = {
@@ -93,10 +87,8 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
     model, layout = outcome.job.model, placement_of(outcome).layout
     command, first_port = split_port(launch.command, _FIRST_PORT)
     words, revision = _with_model(command, model, serving, launch)
-    exchange, env = _exchange(outcome, serving, command)
-    common = (*revision, *_degrees(layout), *_memory(outcome, serving), *exchange)
-    if beyond_context(model, serving):
-        env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
+    common = (*revision, *_degrees(layout), *_memory(outcome, serving))
+    env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if beyond_context(model, serving) else {}
 
     def program(seat: Seat) -> Program:
         role = flag("--port", seat.port) if seat.leads else flag("--headless")
@@ -150,24 +142,10 @@ def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
     yield flag("--max-model-len", longest_request(serving))
     if (share := assumed_share(outcome, serving)) is not None:
         yield flag("--gpu-memory-utilization", share)
-
-
-def _exchange(
-    outcome: Outcome, serving: Serving, command: Sequence[str]
-) -> tuple[list[Flag], dict[str, str]]:
-    """The flags and variables for DP ranks that share their experts."""
-    model, hardware = outcome.job.model, outcome.job.hardware
-    if placement_of(outcome).layout.attention_dp == 1 or _BACKEND in map(flag_name, command):
-        return [], {}
-    if not wants_deepep(outcome, serving) or (model.hidden_size or 0) > _DEEPEP_MOST_HIDDEN_SIZE:
+    if placement_of(outcome).layout.attention_dp > 1:
         # The limit of each DP rank. Low-latency backends take steps of 256 tokens, and refuse more.
-        sequences = engine_limits(serving, hardware.gpu)[1]
-        return [flag("--max-num-seqs", sequences, rivals=(_BACKEND,))], {}
-    racks = any(node.nvlink_domain for node in hardware.cluster.nodes)
-    env = {"VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL": "1"} if racks else {}
-    if predates(serving, _BACKEND_AS_FLAG):
-        return [], env | {"VLLM_ALL2ALL_BACKEND": _DEEPEP}
-    return [flag(_BACKEND, _DEEPEP)], env
+        sequences = engine_limits(serving, outcome.job.hardware.gpu)[1]
+        yield flag("--max-num-seqs", sequences, rivals=("--all2all-backend",))
 
 
 def _nodes(seat: Seat) -> tuple[str | Variable, ...]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from rankplan.cost.serving.experts import dispatches
 from rankplan.plural import counted
 from rankplan.search.serving.candidates import Judged
 from rankplan.search.serving.latency import unknown_inputs
@@ -220,16 +219,8 @@ def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
             "Estimates across nodes, and for pipelines and CP, are less tested: no published run "
             "spans nodes, so the true figures may lie outside the ranges."
         )
-    if (experts := curve.replica.shape.experts) and chosen.layout.attention_dp > 1:
-        kernels = (
-            " They assume all-to-all kernels, so DeepEP must be installed. Launch files turn it on "
-            "for bf16 and fp8 with expert TP 1 on Hopper and Blackwell. It limits the tokens of a "
-            "step, which the estimates leave out."
-        )
-        yield (
-            "The estimates were fitted to no run with attention DP, so load-test this layout."
-            + kernels * dispatches(experts, chosen.layout)
-        )
+    if chosen.layout.attention_dp > 1:
+        yield "The estimates were fitted to no run with attention DP, so load-test this layout."
 
 
 def _isolation(domains: tuple[FailureDomain, ...]) -> str:

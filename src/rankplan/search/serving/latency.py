@@ -1,13 +1,13 @@
 """A replica's latency and throughput at each concurrency, and where on that curve it runs."""
 
 import functools
-from importlib import resources
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rankplan.catalog import data_file
 from rankplan.cost.serving.load import at_concurrency, most_concurrency
 from rankplan.cost.serving.memory import ReplicaMemory
 from rankplan.cost.serving.replica import Replica, constants_of
@@ -70,8 +70,7 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
 
 @functools.cache
 def _errors(experts: bool) -> Errors:
-    text = resources.files("rankplan").joinpath("data/errors.toml").read_bytes()
-    ranges, prefix = msgspec.toml.decode(text)["serving"], "expert_" * experts
+    ranges, prefix = data_file("errors")["serving"], "expert_" * experts
     return msgspec.convert({key: ranges[prefix + key] for key in Errors.__struct_fields__}, Errors)
 
 

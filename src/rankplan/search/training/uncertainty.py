@@ -1,10 +1,10 @@
 """How far off a prediction may be, from the errors on published runs."""
 
 import functools
-from importlib import resources
 
 import msgspec
 
+from rankplan.catalog import data_file
 from rankplan.cost.training.case import Case
 from rankplan.search.training.ranking import Entry
 from rankplan.search.training.timing import SIMPLER_WITHIN
@@ -25,8 +25,7 @@ class Errors(Value, frozen=True, kw_only=True):
 @functools.cache
 def load_errors(*, with_experts: bool = False) -> Errors:
     """The runs with experts are few, so they only widen the dense runs' ranges."""
-    text = resources.files("rankplan").joinpath("data/errors.toml").read_bytes()
-    sections = msgspec.toml.decode(text)
+    sections = data_file("errors")
     ranges = sections["training"]
     for key, (low, high) in sections["training_experts"].items() if with_experts else ():
         ranges[key] = min(ranges[key][0], low), max(ranges[key][1], high)

@@ -72,13 +72,6 @@ def _transfers(job: Job, layout: Layout) -> Iterator[tuple[str, Transfer]]:
         for axis, made in work.transfers.items():
             yield from ((_axis_of(axis, each), each) for each in made)
     elif layers and hidden:
-        reduces = floor.decode_all_reduces(layers, hidden, job.workload)
-        yield "tp", reduces
+        for each in floor.decode_transfers(job.model, job.workload, layout):
+            yield each.axes[-1], each
         yield "cp", floor.context_all_to_alls(layers, hidden, job.workload, layout.cp)
-        yield "pp", Transfer(kind="send", axes=("pp",), bytes=reduces.bytes, count=1)
-        experts = job.model.shape and job.model.shape.experts
-        if experts and max(layout.degree("ep"), layout.attention_dp) > 1:
-            # A rank dispatches its share of the batch, each token once to each peer that needs it.
-            copies = min(experts.per_token * layout.degree("expert_tp"), layout.expert_ranks)
-            size = reduces.bytes * copies / (layout.tp * layout.cp)
-            yield "ep", Transfer(kind="all_to_all", axes=("expert_tp", "ep"), bytes=size, count=1)

@@ -6,9 +6,9 @@ from rankplan.launch.launchers.kubernetes.documents import Document, manifest
 from rankplan.launch.launchers.kubernetes.spread import Selector, Spread, spread_of
 from rankplan.launch.program import LEADER, NODE_RANK, RENDEZVOUS, Program, Replica, Variable
 from rankplan.spec.job import Launch
+from rankplan.spec.node_labels import HOSTNAME_LABEL
 
 _SERVES = "rankplan/serves"  # on leaders, with the job's name
-_HOSTNAME = "kubernetes.io/hostname"
 
 
 def write(replicas: tuple[Replica, ...], launch: Launch) -> dict[str, str]:
@@ -55,7 +55,9 @@ def write(replicas: tuple[Replica, ...], launch: Launch) -> dict[str, str]:
 def _spec(members: list[Replica], selector: Selector, spread: Spread, launch: Launch) -> Document:
     first, name = members[0], pods.object_name(launch.name)
     placing = {"nodeSelector": dict(selector)}
-    apart = [] if launch.queue else [_apart(key, name) for key in (spread.over, _HOSTNAME) if key]
+    apart = (
+        [] if launch.queue else [_apart(key, name) for key in (spread.over, HOSTNAME_LABEL) if key]
+    )
     head = _pod(members, launch, leads=True) | placing | {"topologySpreadConstraints": apart}
     annotations = _packing(spread) if first.follower else {}
     leader = {"metadata": {"labels": {_SERVES: name}, "annotations": annotations}, "spec": head}
