@@ -3,9 +3,9 @@
 import json
 from typing import NamedTuple
 
-import fitting
 import serving_experts
 from accuracy_parts import Report, cell, errors_of, percent, range_of, ranges_table, scatter, table
+from scorer import load_scorer
 from serving_latency import Runs, fit_all_reduce, left_out_predictions
 
 PLOT = "docs/accuracy-serving.svg"
@@ -63,7 +63,7 @@ def _is_dense(config):
 
 def scored(shared, experts=False):
     """The timed runs and start-up logs of one kind of model, with the scorer's figures."""
-    score = fitting.scorer(shared)
+    score = load_scorer(shared)
     measurements = serving_experts.MEASUREMENTS if experts else "serving.csv"
     runs = score.read_rows(shared / "measurements" / measurements)
     logs = score.read_rows(shared / "measurements/kv-cache.csv")

@@ -2,9 +2,9 @@
 
 import json
 
-import fitting
 import numpy as np
 from accuracy_parts import Report, cell, errors_of, percent, range_of, ranges_table, scatter, table
+from scorer import load_scorer
 from training_time import DENSE_RUNS, left_out_step_times
 
 PLOT = "docs/accuracy-training.svg"
@@ -34,7 +34,7 @@ SAME_JOB = (
 
 def scored_runs(shared, name):
     """The rows, each with its `predicted`, and the scorer's figures by data set."""
-    score = fitting.scorer(shared)
+    score = load_scorer(shared)
     rows = score.read_rows(shared / "measurements" / name)
     return rows, score.score(rows)
 

@@ -1,7 +1,6 @@
 """Fit a table's constants to measurements, within their ranges and drawn towards their priors."""
 
 import csv
-import importlib.util
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +16,6 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 NOISE = 0.04  # a log error beyond this counts linearly, so that odd runs do not steer the fit
 PRIOR_WEIGHT = 0.45  # moving a constant across its whole range costs as much as this log error
 STEP = 1e-4
-
-
-def scorer(shared=SHARED):
-    spec = importlib.util.spec_from_file_location("score", shared / "tools/score.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def one_node_collectives(shared, library):

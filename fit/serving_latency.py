@@ -5,6 +5,7 @@ from collections import defaultdict
 import fitting
 import numpy as np
 from msgspec.structs import replace
+from scorer import load_scorer
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Protocol, pattern_s
@@ -61,7 +62,7 @@ class Runs:
     """The load tests, stacked so that one pass of the formulas predicts many."""
 
     def __init__(self, shared, table=TABLE, measurements="serving.csv"):
-        self.table, score = table, fitting.scorer(shared)
+        self.table, score = table, load_scorer(shared)
         alike = defaultdict(list)
         for row in score.read_rows(shared / "measurements" / measurements):
             # The formulas branch on these, so they cannot be arrays.

@@ -3,6 +3,7 @@
 import fitting
 import numpy as np
 from scipy.optimize import least_squares
+from scorer import load_scorer
 
 from rankplan.cost import constants
 from rankplan.cost.serving.memory import replica_memory
@@ -21,7 +22,7 @@ NOISE_GIB = 0.05  # a larger error counts linearly
 
 def logs(shared=fitting.SHARED):
     """(row, job) for each log of a dense model. The others are kept to test the fit."""
-    score = fitting.scorer(shared)
+    score = load_scorer(shared)
     for row in score.read_rows(shared / "measurements/kv-cache.csv"):
         job = read_job(score.job_for(row))
         if not job.model.shape.experts:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fitting
 import numpy as np
+from scorer import load_scorer
 
 import rankplan
 from rankplan.cost.training.memory_facts import load_memory_facts
@@ -18,7 +19,7 @@ def outcomes(shared=fitting.SHARED):
 
     A failure that may have been a crash says nothing about memory, and is left out.
     """
-    score, outside_gib = fitting.scorer(shared), load_memory_facts().allocator.outside_gib
+    score, outside_gib = load_scorer(shared), load_memory_facts().allocator.outside_gib
     for row in score.read_rows(shared / "measurements/training.csv"):
         if score.counts_for(row, "fit") and row["status"] in ("ok", "oom"):
             room_gib = read_job(score.job_for(row)).hardware.gpu.memory_gib - outside_gib

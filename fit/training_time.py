@@ -6,6 +6,7 @@ from collections import defaultdict
 import fitting
 import numpy as np
 from msgspec.structs import replace
+from scorer import load_scorer
 
 from rankplan.cost import constants
 from rankplan.cost.collectives import Protocol, pattern_s
@@ -13,7 +14,7 @@ from rankplan.cost.training.case import Constants, case_of, kinds_of
 from rankplan.cost.training.stages import telling_stages
 from rankplan.cost.training.step import step_time_s, work_of
 from rankplan.place.scores import rates_of, traffic_of
-from rankplan.place.seating import seated, seats_of
+from rankplan.place.seating import free_seats, seated
 from rankplan.readers.job import read_job
 from rankplan.search.common import site_of
 from rankplan.search.training.screen import contenders, screen
@@ -53,7 +54,7 @@ def settings_of(job):
     screened = screen(job, case, site)
     for row in contenders(screened):
         layouts, layout = screened.space.layouts.take([row]), screened.space.layouts.at(row)
-        seats = seats_of(job.hardware, site.pool, layout)
+        seats = free_seats(job.hardware, site.pool, layout)
         seating, hosts = seated(layout, case.framework.order, seats, seats.pool.nodes)
         traffic = traffic_of(seating, work_of(case, layouts).routes, site.fabric)
         stages = [
@@ -69,7 +70,7 @@ class Runs:
     """The timed runs, stacked so that one pass of the formulas predicts many."""
 
     def __init__(self, shared, table):
-        score = fitting.scorer(shared)
+        score = load_scorer(shared)
         rows = score.read_rows(shared / "measurements" / table)
         self.rows = [
             r for r in rows if "step_time_s" in r and {"time", "rank"} & set(r["score"].split())

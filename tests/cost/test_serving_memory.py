@@ -7,13 +7,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from rankplan.cost.serving.memory import (
-    engine_limits,
-    held_tokens,
-    replica_memory,
-    stage_layers,
-    weight_bytes,
-)
+from rankplan.cost.serving.engines import engine_limits
+from rankplan.cost.serving.memory import held_tokens, replica_memory
+from rankplan.cost.serving.weights import engine_stage_layers, weight_bytes
 from rankplan.readers.job import read_job
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Quantization
@@ -123,7 +119,7 @@ def test_unconverted_modules_stay_at_16_bits():
 
 
 def test_spare_layers_go_where_each_engine_puts_them():
-    assert [stage_layers(61, 4, engine).index(16) for engine in ENGINES] == [2, 3, 0]
+    assert [engine_stage_layers(61, 4, engine).index(16) for engine in ENGINES] == [2, 3, 0]
 
 
 @pytest.mark.parametrize(

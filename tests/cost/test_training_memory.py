@@ -120,7 +120,7 @@ def test_interleaving_costs_the_first_stage_what_korthikanti_et_al_say():
 
 def test_the_gpu_needed_for_the_most_that_fits_is_this_gpu():
     case = case_for(LLAMA)
-    assert gpu_gib_needed(case, usable_gib(case)) == pytest.approx(case.gpu.memory_gib)
+    assert gpu_gib_needed(usable_gib(case)) == pytest.approx(case.gpu.memory_gib)
 
 
 def test_every_framework_has_memory_facts():

@@ -4,6 +4,7 @@ import itertools
 import math
 import runpy
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,12 +196,12 @@ def test_fp8_needs_the_right_gpu(framework, without, with_fp8):
 
 
 def test_published_runs_that_ran_are_legal_but_for_torchtitans_former_fp8(shared):
-    tool = runpy.run_path(str(shared / "tools" / "score.py"))
-    rows = tool["read_rows"](shared / "measurements" / "training.csv")
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "fit/scorer.py"))["load_scorer"](shared)
+    rows = tool.read_rows(shared / "measurements" / "training.csv")
     ran = [row for row in rows if row["status"] == "ok"]
     assert ran
     for row in ran:
-        job = read_job(tool["job_for"](row))
+        job = read_job(tool.job_for(row))
         case = case_of(job, job.workload)
         broken = [rule.broken for rule in start_rules(case, space_of(job, case).layouts)]
         former = (row["framework"], row["precision"]) == ("torchtitan", "fp8")

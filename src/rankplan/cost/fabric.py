@@ -1,10 +1,9 @@
 """The cluster as arrays: which NVLink domain and switches each node is under, and how wide."""
 
-from collections.abc import Hashable, Iterable
-
 import numpy as np
 
 from rankplan.spec.hardware import Hardware, Link
+from rankplan.spec.numbering import numbered
 from rankplan.spec.placement import Bools, Floats, Ints
 from rankplan.spec.value import Value
 from rankplan.units import GB
@@ -38,11 +37,6 @@ class Fabric(Value, frozen=True, kw_only=True, eq=False):
         return any(ratio > 1 for ratio in self.hardware.oversubscription)
 
 
-def _numbered(keys: Iterable[Hashable]) -> Ints:
-    seen: dict[Hashable, int] = {}
-    return np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.int64)
-
-
 def _alone_where(unknown: Bools, ids: Ints) -> Ints:
     """Dense ids, in which every unknown node has one of its own."""
     apart = np.where(unknown, len(ids) + np.arange(len(ids)), ids)
@@ -58,8 +52,7 @@ def _switch_at(path: tuple[str, ...], tier: int, depth: int) -> str:
 
 def build_fabric(hardware: Hardware) -> Fabric:
     nodes = hardware.cluster.nodes
-    paths = list(dict.fromkeys(node.switches for node in nodes))
-    path_of_node = _numbered(node.switches for node in nodes)
+    paths, path_of_node = numbered(node.switches for node in nodes)
     known = np.array([bool(path) for path in paths])[path_of_node]
     depth = max(map(len, paths))
     ratios = hardware.oversubscription
@@ -68,7 +61,7 @@ def build_fabric(hardware: Hardware) -> Fabric:
     node_bytes_s = hardware.gpus_per_node * hardware.inter_node.bandwidth_gb_s * GB
     for level in range(max(depth, len(ratios), 1)):
         names = [_switch_at(path, min(level, depth - 1), depth) for path in paths]
-        switch_of_node = _alone_where(~known, _numbered(names)[path_of_node])
+        switch_of_node = _alone_where(~known, numbered(names)[1][path_of_node])
         path_of_switch = np.zeros(switch_of_node.max() + 1, dtype=np.int64)
         path_of_switch[switch_of_node] = path_of_node
         node_bytes_s /= ratios[level] if level < len(ratios) else 1
@@ -80,7 +73,7 @@ def build_fabric(hardware: Hardware) -> Fabric:
     alone = np.array([domain is None for domain in domains])
     return Fabric(
         hardware=hardware,
-        domain_of_node=_alone_where(alone, _numbered(domains)),
+        domain_of_node=_alone_where(alone, numbered(domains)[1]),
         tiers=tuple(tiers),
         known=known,
     )

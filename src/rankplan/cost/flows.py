@@ -10,7 +10,7 @@ from rankplan.cost.collectives import Part, Pattern, Route
 from rankplan.cost.fabric import island_link, island_of_gpu
 from rankplan.spec.hardware import Hardware, Link
 from rankplan.spec.layout import GroupAxis, Layout, RankOrder
-from rankplan.spec.placement import Bools, Floats, Ints, rank_groups
+from rankplan.spec.placement import Bools, Floats, Ints, Placement, rank_groups
 from rankplan.spec.value import Value
 
 SENDS: tuple[Pattern, ...] = ("chain", "loop")
@@ -23,6 +23,10 @@ class Seating(Value, frozen=True, eq=False):
     order: RankOrder
     host_of_rank: Ints
     gpu_of_rank: Ints
+
+
+def seating_of(placement: Placement) -> Seating:
+    return Seating(placement.layout, placement.order, placement.host_of_rank, placement.gpu_of_rank)
 
 
 class Groups(Value, frozen=True, eq=False):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
-from rankplan.cost.flows import Seating
+from rankplan.cost.flows import seating_of
 from rankplan.errors import InputError
 from rankplan.place.pool import pool_of
 from rankplan.place.scores import best, score, traffic_of
@@ -110,8 +110,7 @@ def order_hosts(
     order = np.r_[placement.hosts, pool.nodes[~np.isin(pool.nodes, placement.hosts)]]
     if planned is None:
         return order, placement
-    seating = Seating(planned.layout, planned.order, planned.host_of_rank, planned.gpu_of_rank)
     orders, used = np.array([order, pool.nodes]), len(planned.hosts)
-    traffic = traffic_of(seating, request.routes, fabric)
+    traffic = traffic_of(seating_of(planned), request.routes, fabric)
     order = orders[best(score(traffic, fabric, orders[:, :used], request.price), request.policy)]
     return order, replace(planned, hosts=order[:used])

@@ -33,6 +33,8 @@ def join(blocks: Ints, count: int, levels: Sequence[Ints]) -> tuple[Ints, Ints]:
     low, high = blocks.min(axis=1), blocks.max(axis=1)
     left, groups = np.arange(len(blocks)), []
     for ids in levels:
+        if groups and len(left) < count:
+            break
         unit = ids[low[left]]
         inside = np.flatnonzero(unit == ids[high[left]])
         index, total = runs(unit[inside])

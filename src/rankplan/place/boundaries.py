@@ -43,23 +43,24 @@ def boundary_of(axis: GroupAxis, ranks: int, fabric: Fabric) -> Boundary:
     return "nvlink_domain" if ranks <= nodes * max(map(len, islands)) else "leaf"
 
 
-def _differ(ids: Ints) -> Bools:
+def differ(ids: Ints) -> Bools:
+    """Whether the ids along the last dimension are not all the same."""
     return np.asarray((ids != ids[..., :1]).any(axis=-1))
 
 
 def beyond(boundary: Boundary, group_nodes: Ints, fabric: Fabric) -> Bools:
     """The last dimension lists one group's nodes. NVLink never touches the switches."""
-    off_nvlink = _differ(fabric.domain_of_node[group_nodes])
+    off_nvlink = differ(fabric.domain_of_node[group_nodes])
     if boundary == "nvlink_domain":
         return off_nvlink
     # With no fabric at all there is no boundary to judge, and the plan says that instead.
-    return off_nvlink & _differ(fabric.leaf_of_node[group_nodes]) & fabric.known.any()
+    return off_nvlink & differ(fabric.leaf_of_node[group_nodes]) & fabric.known.any()
 
 
 def count_split(boundary: Boundary, groups: Groups, fabric: Fabric, nodes: Ints) -> Ints:
     """For each row of `nodes`, the groups that are beyond the boundary."""
     in_node = groups.split_in_node if boundary == "nvlink_domain" else 0
-    if not _differ(groups.hosts).any():
+    if not differ(groups.hosts).any():
         return np.full(len(nodes), np.sum(in_node))
     hosts = groups.hosts[:, np.r_[True, np.diff(groups.hosts).any(axis=0)]]  # each host once
     split = beyond(boundary, nodes[:, hosts], fabric)
@@ -80,7 +81,7 @@ def _axis_violations(axis: GroupAxis, placement: Placement, fabric: Fabric) -> l
     boundary = boundary_of(axis, ranks.shape[1], fabric)
     split = beyond(boundary, nodes, fabric)
     if boundary == "nvlink_domain":
-        split |= _differ(island_of_gpu(fabric.hardware)[placement.gpu_of_rank[ranks]])
+        split |= differ(island_of_gpu(fabric.hardware)[placement.gpu_of_rank[ranks]])
     if not split.any():
         return []
     grid: tuple[GroupAxis, ...] = ("pp", "expert_dp") if axis == "ep" else AXES

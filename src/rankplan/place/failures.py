@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rankplan.place.listed import Seat
+from rankplan.plural import counted
 from rankplan.spec.cluster import Cluster
 from rankplan.spec.placement import Binding, Ints, Placement
 from rankplan.spec.plan import FailureDomain, Loss
 
 
-def _domain(
-    replica: int, held: Iterable[tuple[int, tuple[int, ...]]], cluster: Cluster
-) -> FailureDomain:
+def failure_domain(replica: int, held: Iterable[Seat], cluster: Cluster) -> FailureDomain:
     nodes = [(cluster.nodes[node], gpus) for node, gpus in held]
     leaves = dict.fromkeys(node.switches[0] for node, _ in nodes if node.switches)
     gpus = {node.name: gpus for node, gpus in nodes}
@@ -25,7 +25,7 @@ def whole_job(
     kinds = {id(each): each for each in bindings}
     gpus = {key: tuple(binding.gpu for binding in each) for key, each in kinds.items()}
     held = zip(placement.hosts.tolist(), (gpus[id(each)] for each in bindings), strict=True)
-    return (_domain(0, held, cluster),)
+    return (failure_domain(0, held, cluster),)
 
 
 def replicas(placement: Placement, cluster: Cluster) -> tuple[FailureDomain, ...]:
@@ -40,7 +40,7 @@ def replicas(placement: Placement, cluster: Cluster) -> tuple[FailureDomain, ...
             for replica, (host, seat) in enumerate(zip(hosts[:, 0].tolist(), seats, strict=True))
         )
     return tuple(
-        _domain(replica, [(node, next(seats)) for node in team], cluster)
+        failure_domain(replica, [(node, next(seats)) for node in team], cluster)
         for replica, team in enumerate(placement.hosts[hosts].tolist())
     )
 
@@ -74,5 +74,5 @@ def worst_loss(placement: Placement, cluster: Cluster) -> dict[str, Loss]:
     on_leaf = np.bincount(known[np.diff(known, axis=1, prepend=-1) > 0], minlength=len(names))
     what = names[int(on_leaf.argmax())]
     if unknown := int((leaf_of_host < 0).sum()):
-        what += f" and {unknown:,} node{'s' * (unknown > 1)} of unknown position"
+        what += f" and {counted(unknown, 'node')} of unknown position"
     return found | {"leaf": loss(what, on_leaf.max() + total - len(known))}

@@ -6,24 +6,24 @@ from itertools import chain
 import numpy as np
 
 from rankplan.spec.layout import Layout, RankOrder
-from rankplan.spec.placement import Placement
+from rankplan.spec.numbering import numbered
+from rankplan.spec.placement import Gpus, Placement
 
-Seat = tuple[int, tuple[int, ...]]  # an index into Cluster.nodes, and GPUs in rank order
+Seat = tuple[int, Gpus]  # an index into Cluster.nodes, and GPUs in rank order
 
 
 def placement_of(seats: Sequence[Seat], layout: Layout, order: RankOrder) -> Placement:
-    hosts: dict[int, int] = {}
-    host_of_seat = [hosts.setdefault(node, len(hosts)) for node, _ in seats]
+    hosts, host_of_seat = numbered(node for node, _ in seats)
     return Placement(
         layout=layout,
         order=order,
-        hosts=np.array(list(hosts), dtype=np.int64),
+        hosts=np.array(hosts, dtype=np.int64),
         host_of_rank=np.repeat(host_of_seat, [len(gpus) for _, gpus in seats]),
         gpu_of_rank=np.fromiter(chain.from_iterable(gpus for _, gpus in seats), dtype=np.int64),
     )
 
 
-def seats_of(placement: Placement, team_ranks: int) -> list[list[Seat]]:
+def seats_by_team(placement: Placement, team_ranks: int) -> list[list[Seat]]:
     """The seats of each team of consecutive ranks: a serving replica, or a whole training job."""
     nodes, gpus = placement.hosts[placement.host_of_rank], placement.gpu_of_rank.tolist()
     begins = np.r_[True, np.diff(nodes) != 0]

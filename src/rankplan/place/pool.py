@@ -4,7 +4,8 @@ import numpy as np
 
 from rankplan.cost.fabric import Fabric
 from rankplan.hostlist import natural_order
-from rankplan.spec.placement import Bools, Ints
+from rankplan.spec.numbering import numbered
+from rankplan.spec.placement import Bools, Gpus, Ints
 from rankplan.spec.value import Value
 
 DOMAIN, LEAF = 0, 1  # indices into Pool.levels
@@ -15,7 +16,7 @@ class Pool(Value, frozen=True, eq=False):
 
     nodes: Ints  # indices into Cluster.nodes
     gpus: Ints  # indices into `gpu_sets`
-    gpu_sets: tuple[tuple[int, ...], ...]  # each distinct set of free GPUs
+    gpu_sets: tuple[Gpus, ...]  # each distinct set of free GPUs
     name_rank: Ints
     levels: tuple[Ints, ...]  # each node's NVLink domain, leaf, spine and so on
 
@@ -33,9 +34,11 @@ class Pool(Value, frozen=True, eq=False):
 
 def runs(ids: Ints) -> tuple[Ints, Ints]:
     """For each entry, its index in its run of equal ids, and the length of that run."""
-    starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]][: len(ids)])
-    lengths = np.diff(np.r_[starts, len(ids)])
-    return np.arange(len(ids)) - np.repeat(starts, lengths), np.repeat(lengths, lengths)
+    at_edge = np.ones(len(ids) + 1, dtype=bool)
+    at_edge[1:-1] = ids[1:] != ids[:-1]
+    edges = at_edge.nonzero()[0]
+    lengths = edges[1:] - edges[:-1]
+    return np.arange(len(ids)) - edges[:-1].repeat(lengths), lengths.repeat(lengths)
 
 
 def _nested_levels(fabric: Fabric, nodes: Ints) -> tuple[Ints, ...]:
@@ -73,8 +76,7 @@ def _tree_order(pool: Pool, fabric: Fabric) -> Ints:
 def pool_of(fabric: Fabric) -> Pool:
     hardware = fabric.hardware
     nodes = np.array([free.node for free in hardware.free], dtype=np.int64)
-    sets: dict[tuple[int, ...], int] = {}
-    gpus = np.array([sets.setdefault(free.gpus, len(sets)) for free in hardware.free])
+    sets, gpus = numbered(free.gpus for free in hardware.free)
     names = [hardware.cluster.nodes[free.node].name for free in hardware.free]
     name_rank = np.argsort(natural_order(names))
     pool = Pool(nodes, gpus, tuple(sets), name_rank, _nested_levels(fabric, nodes))

@@ -1,25 +1,23 @@
 """Give a lost node's ranks other GPUs, and move no other rank but to keep its experts whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import groupby
 
 import numpy as np
 from msgspec.structs import replace
 
 from rankplan.cost.fabric import Fabric, build_fabric
-from rankplan.cost.flows import Seating
+from rankplan.cost.flows import seating_of
 from rankplan.place.boundaries import boundary_of
-from rankplan.place.listed import Seat, placement_of, seats_of
+from rankplan.place.listed import Seat, placement_of, seats_by_team
 from rankplan.place.pool import pool_of
+from rankplan.place.refine import Pick
 from rankplan.place.scores import best, score, traffic_of
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.place.training import Request
 from rankplan.spec.hardware import FreeNode, Hardware
-from rankplan.spec.placement import Ints, Placement, rank_groups
-
-Gpus = tuple[int, ...]
-Cheapest = Callable[[Ints], int]  # the first of the best rows of nodes
+from rankplan.spec.placement import Gpus, Ints, Placement, rank_groups
 
 HOSTS_PRICED_IN_ALL = 2**21  # the budget that limits how many distant spares are priced
 LEAST_PRICED = 4
@@ -71,7 +69,7 @@ def _on_spares(
     seats: list[Seat],
     lost: Collection[int],
     unused: dict[int, Gpus],
-    cheapest: Cheapest,
+    cheapest: Pick,
     fabric: Fabric,
 ) -> list[Seat] | None:
     """A spare node in each lost one's position; None when there are too few."""
@@ -130,11 +128,11 @@ def _regrouped(
     placement: Placement,
     lost: Collection[int],
     unused: dict[int, Gpus],
-    cheapest: Cheapest,
+    cheapest: Pick,
     fabric: Fabric,
 ) -> list[Seat] | None:
     """As `_on_spares`, but an expert group with no spare beside it moves whole if it can."""
-    (seats,), ranks = seats_of(placement, placement.layout.gpus), placement.layout.expert_ranks
+    (seats,), ranks = seats_by_team(placement, placement.layout.gpus), placement.layout.expert_ranks
     on_nvlink = boundary_of("ep", ranks, fabric) == "nvlink_domain"
     ids = fabric.domain_of_node if on_nvlink else fabric.leaf_of_node
     unused, free = dict(unused), {each.node: each.gpus for each in fabric.hardware.free}
@@ -163,12 +161,11 @@ def mend_training(
     placement: Placement, lost: Collection[int], request: Request, fabric: Fabric
 ) -> Placement | None:
     """None when the spares are too few. Survivors move only where the policy gains by it."""
-    (seats,), used = seats_of(placement, placement.layout.gpus), set(placement.hosts.tolist())
+    (seats,), used = seats_by_team(placement, placement.layout.gpus), set(placement.hosts.tolist())
     unused = {free.node: free.gpus for free in fabric.hardware.free if free.node not in used}
     if len(used.intersection(lost)) > len(unused):
         return None
-    seating = Seating(request.layout, request.order, placement.host_of_rank, placement.gpu_of_rank)
-    traffic = traffic_of(seating, request.routes, fabric)
+    traffic = traffic_of(seating_of(placement), request.routes, fabric)
 
     def cheapest(orders: Ints) -> int:
         return best(score(traffic, fabric, orders, request.price), request.policy)
@@ -226,7 +223,7 @@ def _fresh_replicas(
     hardware = replace(fabric.hardware, free=free)
     pool = pool_of(build_fabric(hardware))
     sites = replica_sites(hardware, pool, replace(layout, dp=layout.attention_dp))
-    old = seats_of(placement, layout.replica_gpus)[0]
+    old = seats_by_team(placement, layout.replica_gpus)[0]
     if sites is None or sites.width != len(old[0][1]):
         return []
     if len(old) > 1 and layout.tp > sites.width and not sites.tp_in_domain:
@@ -236,12 +233,12 @@ def _fresh_replicas(
     if not sites.ep_in_domain and _experts_on_nvlink(placement, fabric):
         return []
     layout = replace(layout, dp=min(wanted, sites.room) * layout.attention_dp)
-    return seats_of(place_serving(sites, pool, layout, placement.order), layout.replica_gpus)
+    return seats_by_team(place_serving(sites, pool, layout, placement.order), layout.replica_gpus)
 
 
 def mend_serving(placement: Placement, lost: Collection[int], fabric: Fabric) -> Placement | None:
     """As many replicas as the free GPUs still hold; None when that is none."""
-    replicas = seats_of(placement, placement.layout.replica_gpus)
+    replicas = seats_by_team(placement, placement.layout.replica_gpus)
     unused = _unused(fabric.hardware, replicas)
     for at, seats in enumerate(replicas):
         if any(node in lost for node, _ in seats):

@@ -10,13 +10,11 @@ from rankplan.place.blocks import join, single_nodes
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Layout, RankOrder
-from rankplan.spec.placement import Ints
+from rankplan.spec.placement import Gpus, Ints
 from rankplan.spec.value import Value
 
-Gpus = tuple[int, ...]
 
-
-class Seats(Value, frozen=True, eq=False):
+class FreeSeats(Value, frozen=True, eq=False):
     """The GPUs that a layout may take on each free node."""
 
     pool: Pool  # only nodes that have some, and only full ones if those are enough
@@ -46,18 +44,18 @@ def _usable(hardware: Hardware, pool: Pool, layout: Layout) -> list[Gpus]:
     return list(pool.gpu_sets)
 
 
-def seats_of(hardware: Hardware, pool: Pool, layout: Layout) -> Seats:
+def free_seats(hardware: Hardware, pool: Pool, layout: Layout) -> FreeSeats:
     usable = _usable(hardware, pool, layout)
     width = min(max(map(len, usable)), layout.gpus)
-    seats = Seats(pool, tuple(gpus[:width] for gpus in usable), width)
+    seats = FreeSeats(pool, tuple(gpus[:width] for gpus in usable), width)
     if len(usable) == 1:
         return seats
     full = seats.counts == width
     kept = full if full.sum() * width >= layout.gpus else seats.counts > 0
-    return Seats(pool.take(kept), seats.gpus, width)
+    return FreeSeats(pool.take(kept), seats.gpus, width)
 
 
-def seated(layout: Layout, order: RankOrder, seats: Seats, nodes: Ints) -> tuple[Seating, Ints]:
+def seated(layout: Layout, order: RankOrder, seats: FreeSeats, nodes: Ints) -> tuple[Seating, Ints]:
     """The ranks on `nodes` in this order, and as many of the nodes as they fill."""
     set_of_node = np.zeros(seats.pool.nodes.max() + 1, dtype=np.int64)
     set_of_node[seats.pool.nodes] = seats.pool.gpus
@@ -77,7 +75,7 @@ def dealt(seating: Seating) -> Seating:
     return Seating(seating.layout, seating.order, hosts, gpus)
 
 
-def bundles(seats: Seats) -> dict[int, list[int]]:
+def bundles(seats: FreeSeats) -> dict[int, list[int]]:
     """Partly free nodes that make a full one between them, by position in the pool.
 
     Each bundle is filed under its first node, and is from one leaf where that can be done.
@@ -125,7 +123,7 @@ def expert_hosts(layout: Layout, order: RankOrder, width: int) -> int | None:
 
 def tp_stays_on_nvlink(hardware: Hardware, pool: Pool, layout: Layout) -> bool:
     """Whether the free nodes can keep every TP group inside one NVLink domain."""
-    tp, seats = layout.tp, seats_of(hardware, pool, layout)
+    tp, seats = layout.tp, free_seats(hardware, pool, layout)
     if tp <= seats.width:
         groups = (gpus[at : at + tp] for gpus in seats.gpus for at in range(0, len(gpus), tp))
         islands = [set(island) for island in hardware.islands]

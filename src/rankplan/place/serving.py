@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankplan.place.blocks import anywhere, join, single_nodes
+from rankplan.place.boundaries import differ
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.spec.hardware import Hardware
 from rankplan.spec.layout import Layout, RankOrder
-from rankplan.spec.placement import Bools, Ints, Placement
+from rankplan.spec.placement import Gpus, Ints, Placement
 from rankplan.spec.value import Value
 
-Seat = tuple[int, ...]  # the GPUs that one replica takes on one node
-Seats = tuple[tuple[Seat, ...], ...]  # for each of the pool's gpu_sets, the fastest first
+# For each of the pool's gpu_sets, the GPUs that one replica would take there, the fastest first.
+SeatsBySet = tuple[tuple[Gpus, ...], ...]
 
 
 class Sites(Value, frozen=True, kw_only=True, eq=False):
@@ -21,7 +22,7 @@ class Sites(Value, frozen=True, kw_only=True, eq=False):
     hardware: Hardware
     teams: Ints  # a row of positions in the pool for each team
     replicas: Ints  # that each team holds
-    seats: Seats
+    seats: SeatsBySet
     width: int  # a replica's GPUs on each of its nodes; engines need them equal
     tp_in_domain: bool  # a TP group stays in one node, or in an NVLink domain of several
     cp_in_domain: bool
@@ -39,15 +40,15 @@ class Sites(Value, frozen=True, kw_only=True, eq=False):
         return all(_islands_under(group, self.hardware) == 1 for group in groups)
 
 
-def _islands_under(gpus: Seat, hardware: Hardware) -> int:
+def _islands_under(gpus: Gpus, hardware: Hardware) -> int:
     return sum(not set(gpus).isdisjoint(island) for island in hardware.islands)
 
 
-def _cut(gpus: list[int], size: int) -> list[Seat]:
+def _cut(gpus: list[int], size: int) -> list[Gpus]:
     return [tuple(gpus[at : at + size]) for at in range(0, len(gpus) - size + 1, size)]
 
 
-def _seats(free: Seat, hardware: Hardware, group: int, width: int) -> tuple[Seat, ...]:
+def _seats(free: Gpus, hardware: Hardware, group: int, width: int) -> tuple[Gpus, ...]:
     """Whole seats inside each island first; then seats made of whole groups of `group` GPUs."""
     seats, spare = [], []
     for island in hardware.islands:
@@ -77,7 +78,7 @@ def _in_rank_order(teams: Ints, spans: tuple[int, ...], width: int) -> Ints:
 
 
 def _sites_of_seats(
-    hardware: Hardware, pool: Pool, seats: Seats, spans: tuple[int, ...], kept: int
+    hardware: Hardware, pool: Pool, seats: SeatsBySet, spans: tuple[int, ...], kept: int
 ) -> Sites:
     """The first `kept` kinds of group are not split if some NVLink domain can hold one."""
     width = next(len(each[0]) for each in seats if each)
@@ -104,7 +105,7 @@ def _sites_of_seats(
     )
 
 
-def _seatings(hardware: Hardware, pool: Pool, layout: Layout) -> Iterator[tuple[int, Seats]]:
+def _seatings(hardware: Hardware, pool: Pool, layout: Layout) -> Iterator[tuple[int, SeatsBySet]]:
     """Each width that an engine can start, the widest first, with the seats that it gives."""
     inner = [layout.tp, layout.tp * layout.cp]
     if layout.attention_dp > 1:  # a DP rank has part of one node, or nodes of its own
@@ -141,13 +142,9 @@ def _leaves(sites: Sites, pool: Pool) -> Ints:
 
 def _reach(sites: Sites, pool: Pool, leaves: Ints, team: Ints, seat: Ints) -> Ints:
     """How far a replica in each seat reaches: over a level of the tree, then over islands."""
-
-    def apart(ids: Ints) -> Bools:
-        return np.asarray((ids != ids[:, :1]).any(axis=1))
-
-    off_leaf = apart(leaves) | (leaves[:, 0] < 0)
-    above = sum(apart(ids[sites.teams]).astype(np.int64) for ids in pool.levels[LEAF + 1 :])
-    level = apart(pool.levels[DOMAIN][sites.teams]) * (1 + off_leaf + above)
+    off_leaf = differ(leaves) | (leaves[:, 0] < 0)
+    above = sum(differ(ids[sites.teams]).astype(np.int64) for ids in pool.levels[LEAF + 1 :])
+    level = differ(pool.levels[DOMAIN][sites.teams]) * (1 + off_leaf + above)
     split = np.zeros((len(sites.seats), max(map(len, sites.seats))), dtype=np.int64)
     for row, seats in enumerate(sites.seats):
         split[row, : len(seats)] = [_islands_under(each, sites.hardware) for each in seats]

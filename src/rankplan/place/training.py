@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
-from rankplan.cost.flows import Seating
+from rankplan.cost.flows import seating_of
 from rankplan.place import lines, plain, refine
 from rankplan.place.orders import host_orders
 from rankplan.place.pool import Pool
@@ -21,7 +21,14 @@ from rankplan.place.scores import (
     score,
     traffic_of,
 )
-from rankplan.place.seating import Seats, bundles, expert_hosts, host_extents, seated, seats_of
+from rankplan.place.seating import (
+    FreeSeats,
+    bundles,
+    expert_hosts,
+    free_seats,
+    host_extents,
+    seated,
+)
 from rankplan.spec.job import Policy
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.placement import Ints, Placement
@@ -58,8 +65,7 @@ def _placed(traffic: Traffic, hosts: Ints, fabric: Fabric, fastest_s: float) -> 
 
 def as_placed(placement: Placement, routes: tuple[Route, ...], fabric: Fabric) -> Placed:
     """A placement that was decided elsewhere."""
-    ranks = placement.host_of_rank, placement.gpu_of_rank
-    traffic = traffic_of(Seating(placement.layout, placement.order, *ranks), routes, fabric)
+    traffic = traffic_of(seating_of(placement), routes, fabric)
     return _placed(traffic, placement.hosts, fabric, np.inf)
 
 
@@ -91,7 +97,7 @@ def _refined(request: Request, traffic: Traffic, pool: Pool, fabric: Fabric, hos
     return refine.refined(hosts, refine.classes_of(pool, fabric), pick)
 
 
-def _on_full_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
+def _on_full_nodes(request: Request, seats: FreeSeats, fabric: Fabric) -> Placed:
     """Every order seats the ranks alike, so their flows are worked out once."""
     layout, pool = request.layout, seats.pool
     seating, first = seated(layout, request.order, seats, pool.nodes)
@@ -118,7 +124,7 @@ def _on_full_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
     return _placed(traffic, hosts, fabric, float(scores.time_s.min()))
 
 
-def _on_ragged_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
+def _on_ragged_nodes(request: Request, seats: FreeSeats, fabric: Fabric) -> Placed:
     """Partly free nodes are packed in bundles, and each order is then priced as it really is."""
     layout, pool, bundled = request.layout, seats.pool, bundles(seats)
     units = pool.take(
@@ -136,6 +142,6 @@ def _on_ragged_nodes(request: Request, seats: Seats, fabric: Fabric) -> Placed:
 
 
 def place_training(request: Request, pool: Pool, fabric: Fabric) -> Placed:
-    seats = seats_of(fabric.hardware, pool, request.layout)
+    seats = free_seats(fabric.hardware, pool, request.layout)
     ragged = (seats.counts < seats.width).any()
     return (_on_ragged_nodes if ragged else _on_full_nodes)(request, seats, fabric)

@@ -19,7 +19,8 @@ from rankplan.place.allocation import (
 )
 from rankplan.place.binding import bind
 from rankplan.place.boundaries import group_ranks, violations
-from rankplan.place.listed import seats_of
+from rankplan.place.failures import failure_domain
+from rankplan.place.listed import seats_by_team
 from rankplan.place.training import Request
 from rankplan.plural import counted
 from rankplan.search.training.timing import price_of
@@ -28,7 +29,7 @@ from rankplan.spec.hardware import Hardware
 from rankplan.spec.job import Job, Training
 from rankplan.spec.layout import Layout, Pins, RankOrder
 from rankplan.spec.placement import Ints, Placement
-from rankplan.spec.plan import FailureDomain, Outcome, PlacementRecord
+from rankplan.spec.plan import Outcome, PlacementRecord
 from rankplan.spec.value import Value
 
 
@@ -140,15 +141,8 @@ def _ruled_out(hardware: Hardware, names: Sequence[str]) -> tuple[str, ...]:
 
 def _moved_record(plan: Outcome, placement: Placement, cluster: Cluster) -> PlacementRecord:
     old, nodes = plan.record.placement, cluster.nodes
-    teams = seats_of(placement, placement.layout.gpus // len(old.failure_domains))
-    domains = tuple(
-        FailureDomain(
-            replica=replica,
-            gpus={nodes[node].name: gpus for node, gpus in seats},
-            leaves=tuple({leaf: 0 for node, _ in seats for leaf in nodes[node].switches[:1]}),
-        )
-        for replica, seats in enumerate(teams)
-    )
+    teams = seats_by_team(placement, placement.layout.gpus // len(old.failure_domains))
+    domains = tuple(failure_domain(at, seats, cluster) for at, seats in enumerate(teams))
     hosts = tuple(nodes[node].name for node in placement.hosts.tolist())
     return PlacementRecord(
         policy=old.policy, rank_order=old.rank_order, hosts=hosts, failure_domains=domains

@@ -57,7 +57,7 @@ def domain_of(layout: Layout, ranks_per_node: int) -> Domain:
 
 
 def count_reasons(candidates: Iterable[Candidate]) -> dict[str, int]:
-    codes = (code for each in candidates for code in {reason.code for reason in each.reasons})
+    codes = (code for each in candidates for code in each.codes)
     return dict(sorted(Counter(codes).items()))
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from rankplan import catalog
+from rankplan.plural import counted
+from rankplan.search.common import gpu_budget
 from rankplan.spec.cluster import Node
 from rankplan.spec.hardware import FreeNode
 from rankplan.spec.job import Job
@@ -81,14 +83,14 @@ def with_gpus(job: Job, gpus: int) -> Change:
         )
         job = replace(job, hardware=grown)
         keys["cluster.nodes"] = len(grown.free)
-        advice += f" (add {added:,} node{'s' * (added > 1)})"
+        advice += f" (add {counted(added, 'node')})"
     return Change("hardware", keys, advice, job)
 
 
 def more_gpus(job: Job, passes: Callable[[Change], bool]) -> Iterator[Change]:
     """Double the nodes until the job passes, then bisect. The result is planned again."""
     per_node = job.hardware.gpus_per_node
-    start = (job.workload.gpus or job.hardware.free_gpus) // per_node
+    start = gpu_budget(job) // per_node
     if job.pins.tp and job.pins.pp and job.pins.dp:
         return
     fails, step = start, 1
@@ -103,6 +105,13 @@ def more_gpus(job: Job, passes: Callable[[Change], bool]) -> Iterator[Change]:
             (fails, middle) if passes(with_gpus(job, middle * per_node)) else (middle, works)
         )
     yield with_gpus(job, works * per_node)
+
+
+def if_largest_passes(ladder: Ladder, passes: Callable[[Change], bool]) -> Iterator[Change]:
+    """A long ladder is not worth climbing when even its last rung falls short."""
+    changes = list(ladder)
+    if changes and passes(changes[-1]):
+        yield from changes
 
 
 def first_passing(ladders: Iterable[Ladder], select: Select) -> tuple[Remedy, ...]:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from rankplan.cost.fabric import build_fabric
 from rankplan.errors import InputError
-from rankplan.place.listed import seats_of
+from rankplan.place.listed import seats_by_team
 from rankplan.place.repair import mend_serving, mend_training
 from rankplan.plural import counted, listed
 from rankplan.search.allocation import pinned, request_of
@@ -124,9 +124,9 @@ def _fastest(job: Job, training: Training, layout: Layout, *, whole: bool) -> At
         if best and dp == layout.dp and worth(best)[0]:
             break  # the job keeps its size
         if not passed:
-            reasons = tried[0].record.candidates[0].reasons
-            why = why or f"DP {dp} does not pass. {reasons[0].message}"
-            if any(reason.code == "does_not_fit" for reason in reasons):
+            nearest = tried[0].record.candidates[0]
+            why = why or f"DP {dp} does not pass. {nearest.reasons[0].message}"
+            if "does_not_fit" in nearest.codes:
                 break  # fewer replicas only hold larger shards
     return best, why
 
@@ -238,8 +238,8 @@ def _standing(outcome: Outcome, placement: Placement) -> Standing:
 def _stayed(old: Placement, new: Placement) -> Bools:
     """For each rank, whether its replica has the GPUs that one had before, under any number."""
     size = new.layout.replica_gpus
-    before = {tuple(seats) for seats in seats_of(old, size)}
-    return np.repeat([tuple(seats) in before for seats in seats_of(new, size)], size)
+    before = {tuple(seats) for seats in seats_by_team(old, size)}
+    return np.repeat([tuple(seats) in before for seats in seats_by_team(new, size)], size)
 
 
 def _moves(old: Placement, new: Placement, job: Job) -> tuple[Move, ...]:

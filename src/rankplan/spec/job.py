@@ -56,6 +56,14 @@ class Serving(Value, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     load_tests: tuple[LoadTest, ...] = ()  # each with its whole layout
     expert_imbalance: float = 1.0  # as for training
 
+    @property
+    def longest_request_tokens(self) -> int:
+        return self.input_tokens.longest + self.output_tokens.longest
+
+    @property
+    def mean_request_tokens(self) -> float:
+        return self.input_tokens.mean + self.output_tokens.mean
+
 
 class MeasuredRun(Value, frozen=True, kw_only=True):
     """A run of the job's model on its kind of hardware. The layout has all of its settings."""

@@ -171,3 +171,7 @@ class Model(Value, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     hub_id: str | None = None
     notes: tuple[str, ...] = ()  # what the count leaves out, and the like
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.shape.experts if self.shape else None

@@ -11,6 +11,7 @@ from rankplan.spec.value import Value
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
+Gpus = tuple[int, ...]  # indices inside one node
 
 
 class Binding(Value, frozen=True):

@@ -41,6 +41,11 @@ class Candidate(Value, frozen=True, kw_only=True):
     reasons: tuple[Reason, ...]
 
     @property
+    def codes(self) -> tuple[str, ...]:
+        """Of its reasons, each once."""
+        return tuple(dict.fromkeys(reason.code for reason in self.reasons))
+
+    @property
     def layout(self) -> Layout:
         keys = {key: getattr(self, key, None) for key in Layout.__struct_fields__}
         return Layout(**keys | {"ep": self.expert_tp and self.ep})  # type: ignore[arg-type]

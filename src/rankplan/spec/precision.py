@@ -4,8 +4,9 @@ from typing import Literal
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "int8", "int4", "mxfp4"]
 
+FP32_BYTES = 4
 BYTES_PER_VALUE: dict[Precision, float] = {
-    "fp32": 4,
+    "fp32": FP32_BYTES,
     "bf16": 2,
     "fp16": 2,
     "fp8": 1,

@@ -14,12 +14,12 @@ from rankplan.cost.serving.engines import (
     memory_share,
     vllm_counts_graphs,
 )
+from rankplan.cost.serving.replica import kinds_of
 from rankplan.cost.serving.weights import (
     cached_values,
+    engine_stage_layers,
     expert_width,
-    kv_heads_per_rank,
     mlp_ranks,
-    stage_layers,
     stage_weight_bytes,
     weight_bytes,
 )
@@ -30,17 +30,6 @@ from rankplan.spec.model import Model, Shape
 from rankplan.spec.precision import BYTES_PER_VALUE
 from rankplan.spec.value import Value
 from rankplan.units import GIB
-
-__all__ = [
-    "ReplicaMemory",
-    "engine_limits",
-    "held_tokens",
-    "kv_bytes_per_token",
-    "kv_heads_per_rank",
-    "replica_memory",
-    "stage_layers",
-    "weight_bytes",
-]
 
 DEFAULT_RESERVE_SHARE = 0.15
 _HIDDEN_COPIES = 4  # a layer's input, residual, normed input and output
@@ -71,11 +60,6 @@ def _layer_token_bytes(shape: Shape, serving: Serving, layout: Layout) -> float:
     return values * BYTES_PER_VALUE[serving.kv_precision] / shards
 
 
-def kv_bytes_per_token(shape: Shape, serving: Serving, layout: Layout) -> float:
-    """The cache that one token of a replica's context takes on the rank with most layers."""
-    return math.ceil(shape.layers / layout.pp) * _layer_token_bytes(shape, serving, layout)
-
-
 def held_tokens(shape: Shape, context_tokens: Num, beyond_window: int = 0) -> Num:
     """The cache that one request holds, as tokens that every layer keeps."""
     if not shape.sliding_window:
@@ -87,7 +71,7 @@ def held_tokens(shape: Shape, context_tokens: Num, beyond_window: int = 0) -> Nu
 
 def _needed_tokens(shape: Shape, serving: Serving, gpu: Gpu) -> int:
     """One longest request at its peak, in whole blocks."""
-    held = float(serving.input_tokens.longest + serving.output_tokens.longest)
+    held = float(serving.longest_request_tokens)
     if serving.engine != "sglang":  # whose pools have a fixed split, whatever the window
         # A windowed layer also holds the chunk that is being prefilled.
         held = float(held_tokens(shape, held, engine_limits(serving, gpu)[0]))
@@ -126,10 +110,9 @@ def _activation_bytes(
 def _ranks(
     model: Model, serving: Serving, layout: Layout, gpu: Gpu, known: dict[str, Any]
 ) -> list[_Rank]:
-    """One for each stage, and none for a model without a shape."""
+    """One for each stage."""
     shape = model.shape
-    if shape is None:
-        return []
+    assert shape is not None
     early, last = _activation_bytes(shape, serving, layout, gpu, known["sampler_bytes"])
     buffers_gib = known["tp_buffers_gib"] if layout.replica_gpus > layout.pp else 0
     weights = stage_weight_bytes(model, shape, serving, layout)
@@ -141,7 +124,7 @@ def _ranks(
             non_torch=known["non_torch_gib"] + buffers_gib,
             token=layers * _layer_token_bytes(shape, serving, layout) / GIB,
         )
-        for stage, layers in enumerate(stage_layers(shape.layers, layout.pp, serving.engine))
+        for stage, layers in enumerate(engine_stage_layers(shape.layers, layout.pp, serving.engine))
     ]
 
 
@@ -201,8 +184,7 @@ def replica_memory(
     """`fit` stands in for the fitted constants."""
     if model.shape is None:
         return _without_shape(model, serving, layout, gpu)
-    kinds = {"generation": gpu.generation, "engine": serving.engine}
-    known = constants.values("serving_memory", kinds, fit)
+    known = constants.values("serving_memory", kinds_of(gpu, serving), fit)
     ranks, share = _ranks(model, serving, layout, gpu, known), memory_share(serving, layout, gpu)
     total_gib = gpu.memory_gib - known["hidden_gib"]
     rooms = [(r, _cache_gib(r, serving, share, total_gib, known["context_gib"])) for r in ranks]

@@ -34,6 +34,7 @@ class Replica(Value, frozen=True, kw_only=True):
 
     @property
     def attention_dp(self) -> int:
+        """A fit stacks the degrees of dense layouts into arrays, which `Layout` cannot divide."""
         return self.layout.attention_dp if self.shape.experts else 1
 
 

@@ -110,10 +110,10 @@ def _traffic_s(replica: Replica, stream_bytes: Num) -> Num:
     ranks = mlp_ranks(replica.serving, layout)
     link = links.cp if np.any(ranks > layout.tp) else links.tp
     reduce_s = pattern_s("all_reduce", "ring", stream_bytes, rate_on(link, ranks), protocol)
-    exchange_s = pattern_s(
+    context_s = pattern_s(
         "all_to_all", "all_to_all", stream_bytes / ranks, rate_on(links.cp, layout.cp), nccl
     )
-    return 2 * (reduce_s * tuned["all_reduce_wait"] * (ranks > 1) + exchange_s * (layout.cp > 1))
+    return 2 * (reduce_s * tuned["all_reduce_wait"] * (ranks > 1) + context_s * (layout.cp > 1))
 
 
 def _experts_s(replica: Replica, experts: Experts, tokens: Num, own_tokens: Num) -> Parts:

@@ -7,14 +7,13 @@ from rankplan.cost.serving.engines import VOCAB_MULTIPLE, activation_bytes
 from rankplan.spec.job import EngineName, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Experts, Model, Quantization, Shape
-from rankplan.spec.precision import BYTES_PER_VALUE, Precision
+from rankplan.spec.precision import BYTES_PER_VALUE, FP32_BYTES, Precision
 
 _USUAL_GROUP: dict[Precision, int] = {"int4": 128, "mxfp4": 32}
-_FP32_BYTES = 4
 _MXFP4_TILE = 128  # the kernels pad a rank's slice of an expert to this
 
 
-def stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
+def engine_stage_layers(layers: int, pp: int, engine: EngineName) -> list[int]:
     """Spare layers go before the last stage in vLLM, last in SGLang and first in TensorRT-LLM."""
     each, spare = divmod(layers, pp)
     end = {"vllm": pp - 1, "sglang": pp, "trtllm": spare}[engine]
@@ -57,10 +56,10 @@ def query_ranks(serving: Serving, layout: Layout) -> int:
     return layout.tp * (layout.cp if serving.engine == "vllm" else 1)
 
 
-def padded_vocab(shape: Shape, engine: EngineName, ranks: int) -> int:
+def engine_padded_vocab(shape: Shape, engine: EngineName, ranks: int) -> int:
     """vLLM alone does not pad further where the ranks need it."""
     multiple = ranks if engine == "trtllm" else VOCAB_MULTIPLE
-    if engine == "sglang" and padded_vocab(shape, "vllm", ranks) % ranks:
+    if engine == "sglang" and engine_padded_vocab(shape, "vllm", ranks) % ranks:
         multiple *= ranks
     return math.ceil(shape.vocab_size / multiple) * multiple
 
@@ -76,9 +75,9 @@ def _scale_bytes(stored: Quantization, weights: float, rows: float) -> float:
     if BYTES_PER_VALUE[stored.precision] >= 2:
         return 0
     if stored.block_size:
-        return _FP32_BYTES * weights / stored.block_size**2
+        return FP32_BYTES * weights / stored.block_size**2
     if not stored.group_size:
-        return _FP32_BYTES * rows
+        return FP32_BYTES * rows
     if stored.precision in ("fp8", "mxfp4"):
         return weights / stored.group_size  # an 8-bit scale
     # A 16-bit scale, and a zero point as wide as a weight.
@@ -134,7 +133,7 @@ def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
     """One table of sines and cosines a rank, for every position that the model states."""
     if _position_parameters(shape):
         return 0
-    value_bytes = activation_bytes(serving) if serving.engine == "vllm" else _FP32_BYTES
+    value_bytes = activation_bytes(serving) if serving.engine == "vllm" else FP32_BYTES
     rotated = shape.latent.rope_size if shape.latent else shape.head_size
     return (model.max_context or 0) * rotated * value_bytes
 
@@ -142,10 +141,10 @@ def _rotary_bytes(model: Model, shape: Shape, serving: Serving) -> float:
 def stage_weight_bytes(model: Model, shape: Shape, serving: Serving, layout: Layout) -> list[float]:
     layer_bytes = _bytes_by_layer(model, shape, serving, layout)
     ranks, plain_bytes = mlp_ranks(serving, layout), activation_bytes(serving)
-    rows = padded_vocab(shape, serving.engine, ranks) / ranks
+    rows = engine_padded_vocab(shape, serving.engine, ranks) / ranks
     table_bytes = rows * shape.hidden_size * plain_bytes
 
-    cuts = accumulate(stage_layers(shape.layers, layout.pp, serving.engine), initial=0)
+    cuts = accumulate(engine_stage_layers(shape.layers, layout.pp, serving.engine), initial=0)
     stages = [sum(layer_bytes[start:end]) for start, end in pairwise(cuts)]
     stages[0] += table_bytes + _position_parameters(shape) * plain_bytes
     stages[-1] += (shape.outer_parameters - _position_parameters(shape)) * plain_bytes

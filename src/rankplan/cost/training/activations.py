@@ -5,7 +5,8 @@ import numpy as np
 from rankplan.cost.collectives import Num
 from rankplan.cost.training.case import FULL, SELECTIVE, Case, Layouts
 from rankplan.cost.training.experts import expert_share, expert_tokens
-from rankplan.cost.training.memory_facts import FP32_BYTES, habits_of, keeps_fp8_copies
+from rankplan.cost.training.memory_facts import habits_of, keeps_fp8_copies
+from rankplan.spec.precision import FP32_BYTES
 from rankplan.spec.value import Value
 
 

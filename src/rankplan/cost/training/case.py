@@ -66,6 +66,10 @@ class Layouts(Value, frozen=True, kw_only=True, eq=False):
     def __len__(self) -> int:
         return len(self.tp)
 
+    @property
+    def gpus(self) -> Ints:
+        return self.tp * self.cp * self.pp * self.dp
+
     @classmethod
     def of(cls, layout: Layout) -> "Layouts":
         """One training layout, with all of its settings."""

@@ -7,7 +7,6 @@ from rankplan.cost.training.activations import Activations, layer_activations
 from rankplan.cost.training.case import Case, Layouts
 from rankplan.cost.training.experts import expert_shard_ranks, overlaps_experts
 from rankplan.cost.training.memory_facts import (
-    FP32_BYTES,
     habits_of,
     keeps_fp8_copies,
     load_memory_facts,
@@ -22,6 +21,7 @@ from rankplan.cost.training.stages import (
     telling_stages,
 )
 from rankplan.spec.frameworks import padded_vocab
+from rankplan.spec.precision import FP32_BYTES
 from rankplan.spec.value import Value
 from rankplan.units import GIB
 
@@ -183,7 +183,7 @@ def usable_gib(case: Case) -> float:
     return (case.gpu.memory_gib - allocator.outside_gib) / (1 + allocator.headroom)
 
 
-def gpu_gib_needed(case: Case, peak_gib: float) -> float:
+def gpu_gib_needed(peak_gib: float) -> float:
     """The inverse of `usable_gib`."""
     allocator = load_memory_facts().allocator
     return peak_gib * (1 + allocator.headroom) + allocator.outside_gib

@@ -10,8 +10,6 @@ from rankplan.cost.training.case import Case
 from rankplan.spec.job import FrameworkName
 from rankplan.spec.value import Value
 
-FP32_BYTES = 4
-
 
 class Allocator(Value, frozen=True, kw_only=True):
     outside_gib: float

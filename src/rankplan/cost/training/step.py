@@ -125,7 +125,7 @@ def work_of(case: Case, layouts: Layouts, stages: Sequence[Stage] | None = None)
     calls = calls + sum(each.count for each in transfers["cp"])
     passes = layer_runs * (PASSES + (layouts.recompute == FULL))
     blocking = ~(case.training.overlap & (layouts.virtual_stages > 1))
-    nodes = np.maximum(layouts.tp * layouts.cp * layouts.pp * layouts.dp / case.gpus_per_node, 1)
+    nodes = np.maximum(layouts.gpus / case.gpus_per_node, 1)
     updated = np.where(layouts.zero >= 1, held.sharded(case, layouts), held.total)
     return Work(
         own_s={

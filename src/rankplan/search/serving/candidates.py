@@ -100,7 +100,7 @@ def _holds_longest(serving: Serving, memory: ReplicaMemory) -> bool:
     """A reserve that the user gives decides `fits`, and then says nothing of the cache."""
     if serving.reserve_gib is None or memory.cache_tokens is None:
         return memory.fits
-    return memory.cache_tokens >= serving.input_tokens.longest + serving.output_tokens.longest
+    return memory.cache_tokens >= serving.longest_request_tokens
 
 
 def _without_cp(layout: Layout) -> Layout:
@@ -156,7 +156,7 @@ def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
 
 def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[Judged]:
     """Ever more CP, until the context has the memory and the time that it needs."""
-    experts, ep = job.model.shape.experts if job.model.shape else None, plain.layout.degree("ep")
+    experts, ep = job.model.experts, plain.layout.degree("ep")
     for cp in CP_DEGREES:
         layout = replace(plain.layout, cp=cp, dp=job.pins.dp or 1)
         if layout.gpus > gpu_budget(job):
@@ -166,7 +166,7 @@ def _with_cp(job: Job, serving: Serving, site: Site, plain: Shaped) -> Iterator[
         exact = serving.gpus in (None, shaped.layout.gpus) or serving.requests_per_s
         if exact and not reasons.start_reasons(job, serving, shaped):
             yield (judged := _judge(job, serving, site, shaped))
-            if not {"does_not_fit", "ttft"} & {each.code for each in judged.candidate.reasons}:
+            if not {"does_not_fit", "ttft"} & set(judged.candidate.codes):
                 return
 
 

@@ -28,14 +28,10 @@ CONSTRAINTS = {
 Candidates = list[ServingCandidate]
 
 
-def _codes(candidate: ServingCandidate) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(reason.code for reason in candidate.reasons))
-
-
 def _shallowest(candidates: Candidates) -> Candidates:
     fewest = min((each.cp, each.pp) for each in candidates)
     shallow = [each for each in candidates if (each.cp, each.pp) == fewest]
-    allowed = [c for c in shallow if not {"will_not_start", "tp_crosses_nodes"} & set(_codes(c))]
+    allowed = [c for c in shallow if not {"will_not_start", "tp_crosses_nodes"} & set(c.codes)]
     return sorted(allowed or shallow, key=_size)
 
 
@@ -61,20 +57,20 @@ def _nearest_miss(serving: Serving, candidates: Candidates) -> ServingCandidate 
     objective = serving.objective
 
     def distance(each: ServingCandidate) -> tuple[float, float]:
-        if "request_rate" in _codes(each):
+        if "request_rate" in each.codes:
             return 0, -(each.capacity_requests_per_s or 0)
         ttft_ms, tpot_ms = judged_latencies_ms(each)
         pairs = (ttft_ms, objective.ttft_ms), (tpot_ms, objective.tpot_ms)
         return 1, max((ms / limit_ms for ms, limit_ms in pairs if ms and limit_ms), default=0)
 
     plain = _shallowest(candidates)
-    loaded = (c for c in plain if c.reasons and set(_codes(c)) <= LOAD_CODES)
+    loaded = (c for c in plain if c.reasons and set(c.codes) <= LOAD_CODES)
     return min(loaded, key=distance, default=None)
 
 
 def _no_grid_starts(candidates: Candidates) -> bool:
     """Then what fits is beside the point."""
-    return all(each.expert_tp and "will_not_start" in _codes(each) for each in candidates)
+    return all(each.expert_tp and "will_not_start" in each.codes for each in candidates)
 
 
 def binding_constraints(serving: Serving, candidates: Candidates) -> tuple[str, ...]:
@@ -84,17 +80,17 @@ def binding_constraints(serving: Serving, candidates: Candidates) -> tuple[str, 
     if _no_grid_starts(candidates):
         return ("will_not_start",)
     if nearest := _nearest_miss(serving, candidates):
-        return _codes(nearest)
+        return nearest.codes
     smallest = _smallest_fit(candidates)
     if smallest is None:
         pipeline = _best_pipeline(candidates)
-        return ("does_not_fit", *(_codes(pipeline) if pipeline else ()))
+        return ("does_not_fit", *(pipeline.codes if pipeline else ()))
     forced = smallest is not _unpipelined(candidates)[0]
-    return ("does_not_fit",) * forced + _codes(smallest)
+    return ("does_not_fit",) * forced + smallest.codes
 
 
 def _failure(candidate: ServingCandidate) -> str:
-    names = " and ".join(CONSTRAINTS.get(code, code) for code in _codes(candidate))
+    names = " and ".join(CONSTRAINTS.get(code, code) for code in candidate.codes)
     return f"fails on {names}. " + " ".join(reason.message for reason in candidate.reasons)
 
 
@@ -207,7 +203,7 @@ def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
         )
     if curve is None:
         tokens = chosen.kv_cache_tokens
-        request = serving.input_tokens.mean + serving.output_tokens.mean
+        request = serving.mean_request_tokens
         if serving.reserve_gib is not None and tokens is not None and tokens < request:
             yield f"The weights fit the given reserve, but leave a cache of only {tokens:,} tokens."
         return

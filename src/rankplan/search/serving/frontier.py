@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankplan.search.serving.candidates import Judged
-from rankplan.search.serving.latency import Curve, Errors, Point, estimates
+from rankplan.search.serving.latency import Curve, Point, ServingErrors, estimates
 from rankplan.search.serving.ranking import LOAD_CODES
 from rankplan.spec.job import Serving
 from rankplan.spec.layout import Layout
@@ -21,10 +21,9 @@ def _entries(curve: Curve) -> list[int]:
 
 def _points(
     judged: list[Judged], measure: ServingCandidate | None
-) -> Iterator[tuple[Point, Layout, bool, Errors]]:
+) -> Iterator[tuple[Point, Layout, bool, ServingErrors]]:
     for each in judged:
-        codes = {reason.code for reason in each.candidate.reasons}
-        if each.curve and (codes <= LOAD_CODES or each.candidate is measure):
+        if each.curve and (set(each.candidate.codes) <= LOAD_CODES or each.candidate is measure):
             layout = each.shaped.layout
             for at in _entries(each.curve):
                 yield (

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from rankplan.catalog import data_file
 from rankplan.cost.serving.load import at_concurrency, most_concurrency
@@ -14,6 +13,7 @@ from rankplan.cost.serving.replica import Replica, constants_of
 from rankplan.cost.serving.weights import stored_as
 from rankplan.search.serving.shapes import Shaped, links_of
 from rankplan.spec.job import Job, Objective, Serving
+from rankplan.spec.placement import Floats
 from rankplan.spec.plan import Range, ServingCandidate
 from rankplan.spec.value import Value
 from rankplan.units import MS
@@ -21,10 +21,8 @@ from rankplan.units import MS
 EVERY_CONCURRENCY_UP_TO = 256
 STEP_BEYOND = 1.01
 
-Column = NDArray[np.float64]
 
-
-class Errors(Value, frozen=True, kw_only=True):
+class ServingErrors(Value, frozen=True, kw_only=True):
     """Ranges of measured over predicted. See data/errors.toml."""
 
     ttft: Range
@@ -45,10 +43,10 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
     """One replica, from one request in flight to as many as it can run at once."""
 
     replica: Replica
-    concurrency: Column
-    ttft_ms: Column
-    tpot_ms: Column
-    requests_per_s: Column
+    concurrency: Floats
+    ttft_ms: Floats
+    tpot_ms: Floats
+    requests_per_s: Floats
     within: int  # how many entries, from the first, meet the objectives
 
     @property
@@ -56,7 +54,7 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
         return float(self.requests_per_s[self.within - 1]) if self.within else 0.0
 
     @property
-    def errors(self) -> Errors:
+    def errors(self) -> ServingErrors:
         return _errors(self.replica.shape.experts is not None)
 
     def point(self, at: int, replicas: int) -> Point:
@@ -69,9 +67,11 @@ class Curve(Value, frozen=True, kw_only=True, eq=False):
 
 
 @functools.cache
-def _errors(experts: bool) -> Errors:
+def _errors(experts: bool) -> ServingErrors:
     ranges, prefix = data_file("errors")["serving"], "expert_" * experts
-    return msgspec.convert({key: ranges[prefix + key] for key in Errors.__struct_fields__}, Errors)
+    return msgspec.convert(
+        {key: ranges[prefix + key] for key in ServingErrors.__struct_fields__}, ServingErrors
+    )
 
 
 def unknown_inputs(job: Job) -> list[str]:
@@ -85,7 +85,7 @@ def unknown_inputs(job: Job) -> list[str]:
     return [name for name, value in needs.items() if not value]
 
 
-def _concurrencies(most: int) -> Column:
+def _concurrencies(most: int) -> Floats:
     each = np.arange(1.0, min(most, EVERY_CONCURRENCY_UP_TO) + 1)
     if most <= EVERY_CONCURRENCY_UP_TO:
         return each
@@ -93,7 +93,7 @@ def _concurrencies(most: int) -> Column:
     return np.append(each, np.geomspace(EVERY_CONCURRENCY_UP_TO, most, steps)[1:].round())
 
 
-def _within(objective: Objective, ttft_ms: Column, tpot_ms: Column) -> int:
+def _within(objective: Objective, ttft_ms: Floats, tpot_ms: Floats) -> int:
     missed = (ttft_ms > (objective.ttft_ms or np.inf)) | (tpot_ms > (objective.tpot_ms or np.inf))
     return int(missed.argmax()) if missed.any() else len(missed)
 
@@ -106,7 +106,7 @@ def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
     if shaped.layout.dp % shaped.layout.attention_dp:  # there is no such replica
         return None
     holds_longest = memory.fits and serving.reserve_gib is None
-    if not holds_longest and cache_tokens < serving.input_tokens.mean + serving.output_tokens.mean:
+    if not holds_longest and cache_tokens < serving.mean_request_tokens:
         return None
     replica = Replica(
         shape=shape,
@@ -147,7 +147,7 @@ def _at_rate(curve: Curve, replicas: int, requests_per_s: float) -> Point:
     rates = np.maximum.accumulate(curve.requests_per_s[: curve.within])
     share = requests_per_s / replicas
 
-    def read(column: Column) -> float:
+    def read(column: Floats) -> float:
         return float(np.interp(share, rates, column[: curve.within]))
 
     return Point(
@@ -182,7 +182,7 @@ def _spread(value: float, ratios: Range) -> Range:
     return value * min(ratios[0], 1), value * max(ratios[1], 1)
 
 
-def estimates(point: Point, serving: Serving, errors: Errors) -> dict[str, Any]:
+def estimates(point: Point, serving: Serving, errors: ServingErrors) -> dict[str, Any]:
     """The figures that candidates and the frontier share, each with its range."""
     tokens_per_s = point.requests_per_s * serving.output_tokens.mean
     return {
@@ -196,5 +196,5 @@ def estimates(point: Point, serving: Serving, errors: Errors) -> dict[str, Any]:
     }
 
 
-def capacity_range_per_s(capacity_per_s: float, errors: Errors) -> Range:
+def capacity_range_per_s(capacity_per_s: float, errors: ServingErrors) -> Range:
     return _spread(capacity_per_s, errors.throughput)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankplan.cost.flows import Seating
+from rankplan.cost.flows import seating_of
 from rankplan.cost.links import Wiring, busiest, carried
 from rankplan.cost.serving.floor import decode_transfers
 from rankplan.place import plain
@@ -20,9 +20,8 @@ def decode_links(
     transfers = decode_transfers(job.model, serving, placement.layout)
     if not transfers:
         return {}
-    ranks = placement.host_of_rank, placement.gpu_of_rank
     routes = dict.fromkeys(route for each in transfers for route in each.routes)
-    traffic = traffic_of(Seating(placement.layout, placement.order, *ranks), routes, site.fabric)
+    traffic = traffic_of(seating_of(placement), routes, site.fabric)
     roomy = site.pool.free_gpus >= traffic.host_gpus.max()
     pool = site.pool.take(roomy | np.isin(site.pool.nodes, placement.hosts))
 

@@ -25,7 +25,7 @@ def judged_latencies_ms(candidate: ServingCandidate) -> tuple[float | None, floa
 
 
 def lacks_only_a_measurement(candidate: ServingCandidate) -> bool:
-    return [reason.code for reason in candidate.reasons] == ["pipeline_unmeasured"]
+    return candidate.codes == ("pipeline_unmeasured",)
 
 
 def _standing(each: ServingCandidate, serving: Serving) -> tuple[float, ...]:
@@ -40,9 +40,7 @@ def _standing(each: ServingCandidate, serving: Serving) -> tuple[float, ...]:
         not predicted,
         each.cp,  # never for throughput
         each.layout.gpus if sized else 0,
-        each.pp
-        if predicted and not each.passes
-        else 0,  # the prediction is least tested on pipelines
+        each.pp if predicted and not each.passes else 0,  # pipelines' estimates are least tested
     )
 
 

@@ -104,7 +104,7 @@ def expert_crossing_reason(figures: ServingCandidate, plainer: ServingCandidate)
 
 
 def needless_cp_reason(serving: Serving, figures: ServingCandidate) -> Reason:
-    longest = serving.input_tokens.longest + serving.output_tokens.longest
+    longest = serving.longest_request_tokens
     cost = f", and costs {ms:.2f} ms a prompt" if (ms := figures.context_all_to_all_ms) else ""
     return Reason(
         "context_parallel_unneeded",

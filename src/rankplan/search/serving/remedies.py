@@ -24,7 +24,7 @@ Candidates = list[ServingCandidate]
 def _failing_only(candidates: Candidates, code: str) -> Candidates:
     """Those that fail on `code`, and perhaps on being an unmeasured pipeline."""
     allowed = ({code}, {code, "pipeline_unmeasured"})
-    return [each for each in candidates if {reason.code for reason in each.reasons} in allowed]
+    return [each for each in candidates if set(each.codes) in allowed]
 
 
 def _precisions(job: Job, serving: Serving) -> Iterator[Change]:
@@ -37,7 +37,7 @@ def _precisions(job: Job, serving: Serving) -> Iterator[Change]:
 
 def _reserves(job: Job, serving: Serving, candidates: Candidates) -> Iterator[Change]:
     memory_gib = job.hardware.gpu.memory_gib
-    longest = serving.input_tokens.longest + serving.output_tokens.longest
+    longest = serving.longest_request_tokens
     too_large = [  # a lower reserve makes no cache larger
         each
         for each in _failing_only(candidates, "does_not_fit")
@@ -80,19 +80,15 @@ def _replica_counts(job: Job, serving: Serving, candidates: Candidates) -> Itera
         yield _objective(job, serving, "min_replicas", count, f"Lower min_replicas to {count}")
 
 
-def _codes(candidate: ServingCandidate) -> set[str]:
-    return {reason.code for reason in candidate.reasons}
-
-
 def _under_load(candidates: Candidates) -> Candidates:
     """Those that only their load stops; pipelines only if there are no others."""
-    loaded = [c for c in candidates if set() < _codes(c) - {"pipeline_unmeasured"} <= LOAD_CODES]
+    loaded = [c for c in candidates if set() < set(c.codes) - {"pipeline_unmeasured"} <= LOAD_CODES]
     return [each for each in loaded if each.pp == 1] or loaded
 
 
 def _latencies(job: Job, serving: Serving, candidates: Candidates, *codes: str) -> Iterator[Change]:
     """Relax these objectives to what a layout that misses just them reaches."""
-    missing = (each for each in candidates if _codes(each) & LOAD_CODES == set(codes))
+    missing = (each for each in candidates if set(each.codes) & LOAD_CODES == set(codes))
     took = (dict(zip(("ttft", "tpot"), judged_latencies_ms(c), strict=True)) for c in missing)
     reached = {tuple(round_up(ms[code] or 0, 1) for code in codes) for ms in took}
     for limits_ms in sorted(reached):
@@ -188,10 +184,11 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
             planned = replan(change.job)
             return planned[0].passes or (pipelines and to_measure(planned) is not None)
 
+        larger_gpus = remedies.larger_gpus(job, _memory_needs_gib(job, serving, found))
         ways: list[Ladder] = [
             _precisions(job, serving),
-            _reserves(job, serving, found),
-            remedies.larger_gpus(job, _memory_needs_gib(job, serving, found)),
+            remedies.if_largest_passes(_reserves(job, serving, found), passes),
+            remedies.if_largest_passes(larger_gpus, passes),
             remedies.more_gpus(job, passes) if _short_of_gpus(found) else (),
             *_objectives(job, serving, site, found),
             remedies.without_pins(job),

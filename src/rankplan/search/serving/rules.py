@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rankplan.cost.serving.engines import activation_bytes
 from rankplan.cost.serving.weights import (
+    engine_padded_vocab,
     kv_heads_per_rank,
     mlp_ranks,
-    padded_vocab,
     query_ranks,
     stored_as,
 )
@@ -74,7 +74,7 @@ def _width_faults(shape: Shape, serving: Serving, layout: Layout) -> Iterator[st
             yield f"{split} does not divide the {name}, {width}."
     if shape.experts and (width := shape.experts.ffn_size) % layout.degree("expert_tp"):
         yield f"Expert TP {layout.expert_tp} does not divide an expert's size, {width}."
-    vocab = padded_vocab(shape, serving.engine, ranks)
+    vocab = engine_padded_vocab(shape, serving.engine, ranks)
     if vocab % ranks:
         yield f"{split} does not divide the padded vocabulary, {vocab}."
 
@@ -121,8 +121,8 @@ def start_faults(
 ) -> list[str]:
     """A sentence for each rule that is broken. A rule about something unknown is passed."""
     faults = list(_head_faults(model, layout.tp))
-    if model.shape and model.shape.experts:
-        faults += grid_faults(model.shape.experts, serving.engine, layout)
+    if model.experts:
+        faults += grid_faults(model.experts, serving.engine, layout)
     if layout.cp > 1 and not faults:
         faults += _context_faults(model, serving, layout, gpu)
     if model.shape and not faults:

@@ -36,14 +36,13 @@ class Shaped(Value, frozen=True, eq=False):
 
 def _replica_shapes(job: Job, serving: Serving) -> Iterator[Layout]:
     pins, budget, model = job.pins, gpu_budget(job), job.model
-    experts = model.shape.experts if model.shape else None
     deepest = min(model.layers or MOST_STAGES, MOST_STAGES)
     depths = [p for p in range(1, deepest + 1) if p <= ALL_STAGES_UP_TO or p & (p - 1) == 0]
     for tp in options(pins.tp, divisors(model.heads or model.hidden_size or MOST_TP, MOST_TP)):
         for pp in options(pins.pp, depths):
             layout = Layout(tp=tp, cp=pins.cp or 1, pp=pp, dp=pins.dp or 1)
             if layout.gpus <= budget:
-                yield from grids(experts, serving.engine, layout, pins, budget)
+                yield from grids(model.experts, serving.engine, layout, pins, budget)
 
 
 def with_replicas(layout: Layout, replicas: int) -> Layout:

@@ -8,7 +8,7 @@ from rankplan.cost.training.case import Case, Layouts
 from rankplan.cost.training.step import Work, mfu, time_breakdown_s, work_of
 from rankplan.place import plain
 from rankplan.place.scores import Traffic, rates_of, split_groups, traffic_of
-from rankplan.place.seating import dealt, seated, seats_of
+from rankplan.place.seating import dealt, free_seats, seated
 from rankplan.place.training import Placed
 from rankplan.search.common import Site
 from rankplan.spec.layout import Layout
@@ -44,7 +44,7 @@ def _baseline(case: Case, work: Work, traffic: Traffic, hosts: Ints, site: Site)
 
 def baselines(case: Case, layout: Layout, placed: Placed, site: Site) -> dict[str, Baseline]:
     work, own = work_of(case, Layouts.of(layout)), placed.traffic
-    seats = seats_of(site.fabric.hardware, site.pool, layout)
+    seats = free_seats(site.fabric.hardware, site.pool, layout)
 
     def in_order(nodes: Ints) -> tuple[Traffic, Ints]:
         seating, hosts = seated(layout, placed.placement.order, seats, nodes)

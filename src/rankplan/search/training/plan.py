@@ -31,7 +31,7 @@ _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 
 
-def _candidate(job: Job, entry: Entry, top: Entry, field: Field) -> TrainingCandidate:
+def _candidate(entry: Entry, top: Entry, field: Field, budget_gpus: int) -> TrainingCandidate:
     case, screened, row = entry.timer.case, entry.timer.screened, entry.timed.row
     layout, training, step_s = entry.layout, case.training, entry.step_s
     memory = {key: float(part[row]) for key, part in screened.memory_parts_gib.items()}
@@ -42,8 +42,8 @@ def _candidate(job: Job, entry: Entry, top: Entry, field: Field) -> TrainingCand
     scale = step_s / entry.timed.step_s
     return TrainingCandidate(
         **layout.stated,
-        unused_gpus=gpu_budget(job) - layout.gpus,
-        domain=domain_of(layout, job.hardware.gpus_per_node),
+        unused_gpus=budget_gpus - layout.gpus,
+        domain=domain_of(layout, case.gpus_per_node),
         weight_gib_per_gpu=memory["weights"],
         fits=entry.fits,
         passes=not reasons,
@@ -107,8 +107,8 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
     timer = timer_of(job, case, site, screened)
     field = field_of(timer, fixed)
     entries, fastest_s = ranked(field.entries)
-    entries = worth_listing(entries)
-    candidates = [_candidate(job, each, entries[0], field) for each in entries]
+    entries, budget_gpus = worth_listing(entries), gpu_budget(job)
+    candidates = [_candidate(each, entries[0], field, budget_gpus) for each in entries]
     top, placed = candidates[0], entries[0].timed.placed
 
     placement = None
@@ -124,7 +124,7 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
         kind="train",
         selected=top.layout if top.passes else None,
         rationale=explain.rationale(candidates, fastest_s, where, bool(site.fabric.known.any())),
-        binding_constraints=tuple(dict.fromkeys(reason.code for reason in top.reasons)),
+        binding_constraints=top.codes,
         remedies=() if top.passes else remedies_for(job, training, site, screened),
         warnings=job.warnings + field.warnings,
         assumptions=replace(

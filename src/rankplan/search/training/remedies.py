@@ -77,9 +77,7 @@ def remedies_for(job: Job, training: Training, site: Site, found: Screened) -> t
     ladders: list[remedies.Ladder] = [remedies.without_pins(job)]
     if (only_too_large := found.starts & ~found.tp_strays).any():
         least_gib = float(np.min(found.memory_gib[only_too_large]))
-        ladders.append(
-            remedies.larger_gpus(job, [gpu_gib_needed(case_of(job, training), least_gib)])
-        )
+        ladders.append(remedies.larger_gpus(job, [gpu_gib_needed(least_gib)]))
         ladders.append(_shorter_sequences(job, training))
         if job.pins.dp is None:
             ladders.append(itertools.chain(remedies.more_gpus(job, passes), _doubled_gpus(job)))

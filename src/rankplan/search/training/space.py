@@ -35,8 +35,12 @@ class Space(Value, frozen=True, eq=False):
 
     def take(self, rows: Bools) -> "Space":
         """Those rows, and the degree sets that still have one."""
-        kept, degrees_of_row = np.unique(self.degrees_of_row[rows], return_inverse=True)
-        return Space([self.degrees[at] for at in kept], degrees_of_row, self.layouts.take(rows))
+        of_row = self.degrees_of_row[rows]
+        kept = np.bincount(of_row) > 0
+        degrees = list(itertools.compress(self.degrees, kept))
+        return Space(
+            degrees, (np.cumsum(kept) - 1)[of_row], self.layouts.take(np.flatnonzero(rows))
+        )
 
 
 def _replica_shapes(job: Job, case: Case) -> Iterator[tuple[int, int, int]]:
@@ -122,7 +126,7 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
 
 def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
     """The layouts that use most of the GPUs that any that starts can use."""
-    gpus = layouts.tp * layouts.cp * layouts.pp * layouts.dp
+    gpus = layouts.gpus
     most = int(np.max(gpus[starts] if starts.any() else gpus))
     return gpus > (1 - MOST_IDLE_SHARE) * most
 

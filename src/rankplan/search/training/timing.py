@@ -1,7 +1,5 @@
 """Time every contender on an idealised fabric, then the best as really placed."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from msgspec.structs import astuple, replace
 
@@ -17,6 +15,7 @@ from rankplan.search.training.screen import Screened, contenders, first_of_each
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.job import Job, Policy, Training
 from rankplan.spec.layout import DEGREES, EXPERT_AXES, Layout
+from rankplan.spec.numbering import numbered
 from rankplan.spec.placement import Floats, Ints, Placement
 from rankplan.spec.value import Value
 
@@ -47,12 +46,6 @@ def simplicity(layout: Layout) -> tuple[int, ...]:
     return axes, layout.cp > 1, layout.pp, layout.virtual_stages or 1, bool(layout.hybrid_sharding)
 
 
-def _numbered(layouts: Iterable[Layout]) -> tuple[list[Layout], list[int]]:
-    seen: dict[Layout, int] = {}
-    numbers = [seen.setdefault(each, len(seen)) for each in layouts]
-    return list(seen), numbers
-
-
 def ideal_rates(job: Job, site: Site, work: Work, degrees: list[Layout], of_row: Ints) -> Rates:
     """`of_row` indexes `degrees` for each layout of `work`."""
     domain_gpus = int(np.bincount(site.pool.levels[0], site.pool.free_gpus).max())
@@ -60,12 +53,12 @@ def ideal_rates(job: Job, site: Site, work: Work, degrees: list[Layout], of_row:
     # Many degree sets share one of their two grids, and so its rates.
     dense = (replace(each, ep=None, expert_tp=None) for each in degrees)
     folded = (replace(each, tp=1, cp=1, pp=1, dp=each.gpus // each.pp) for each in degrees)
-    grids = _numbered(dense), _numbered(folded)
+    grids = numbered(dense), numbered(folded)
 
     def column(route: Route) -> Rate:
         distinct, of_degrees = grids[route.axes[0] in EXPERT_AXES]
         rates = [ideal_rate(route, each, order, job.hardware, domain_gpus) for each in distinct]
-        return Rate(*np.array([astuple(rate) for rate in rates])[of_degrees][of_row].T)
+        return Rate(*np.array([astuple(rate) for rate in rates]).T.take(of_degrees[of_row], axis=1))
 
     return {route: column(route) for route in work.routes}
 

@@ -12,7 +12,7 @@ from rankplan.spec.plan import Range
 from rankplan.spec.value import Value
 
 
-class Errors(Value, frozen=True, kw_only=True):
+class TrainingErrors(Value, frozen=True, kw_only=True):
     """Ranges of measured over predicted. See data/errors.toml."""
 
     step_time: Range
@@ -23,16 +23,16 @@ class Errors(Value, frozen=True, kw_only=True):
 
 
 @functools.cache
-def load_errors(*, with_experts: bool = False) -> Errors:
+def load_errors(*, with_experts: bool = False) -> TrainingErrors:
     """The runs with experts are few, so they only widen the dense runs' ranges."""
     sections = data_file("errors")
     ranges = sections["training"]
     for key, (low, high) in sections["training_experts"].items() if with_experts else ():
         ranges[key] = min(ranges[key][0], low), max(ranges[key][1], high)
-    return msgspec.convert(ranges, Errors)
+    return msgspec.convert(ranges, TrainingErrors)
 
 
-def errors_of(case: Case) -> Errors:
+def errors_of(case: Case) -> TrainingErrors:
     return load_errors(with_experts=bool(case.shape.experts))
 
 
