@@ -5,16 +5,14 @@ PYTHON is the interpreter of an environment that has llm-analysis 0.2.2, whose p
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from timing import RANKPLAN, best_s, running
+from timing import RANKPLAN, compare_commands, running, spent_s
 
 from rankplan.cost.training.case import case_of
 from rankplan.readers.job import read_job
@@ -28,19 +26,6 @@ JOB = {
     "train": {"framework": "megatron", "gpus": 4096, "sequence_length": 2048, "global_batch": 2048},
 }
 REPEATS = 9
-
-
-def cpu_s():
-    """Of this process and of the commands that it has waited for."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
-def spent_s(action):
-    """By the clock, and on the CPU."""
-    start, start_cpu = time.perf_counter(), cpu_s()
-    action()
-    return time.perf_counter() - start, cpu_s() - start_cpu
 
 
 def search(job, site):
@@ -76,24 +61,20 @@ def compare_rates(python):
     print("| ratio | | {:.1f} | {:.1f} |".format(*(rates[1] / rates[0])))
 
 
-def compare_commands():
+def compare_start():
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "job.json")
         path.write_text(json.dumps(JOB))
-        actions = (
-            running(sys.executable, "-c", "import numpy"),
-            running(*RANKPLAN, "plan", path, "--out", Path(scratch, "plan")),
-        )
-        best_s(*actions, repeats=1)  # compiles the bytecode and fills the file cache
-        bare, whole = np.min([[spent_s(each) for each in actions] for _ in range(REPEATS)], axis=0)
-    print("\n| command | s | CPU s |\n|---|---|---|")
-    print('| `python -c "import numpy"` | {:.3f} | {:.3f} |'.format(*bare))
-    print("| `rankplan plan` | {:.3f} | {:.3f} |".format(*whole))
-    print("| ratio | {:.1f} | {:.1f} |".format(*(whole / bare)))
+        actions = {
+            'python -c "import numpy"': running(sys.executable, "-c", "import numpy"),
+            "rankplan plan": running(*RANKPLAN, "plan", path, "--out", Path(scratch, "plan")),
+        }
+        print()
+        compare_commands(actions, REPEATS, decimals=3, over=1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
     compare_rates(parser.parse_args().python)
-    compare_commands()
+    compare_start()

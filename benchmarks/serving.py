@@ -9,9 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from search import spent_s
-from timing import RANKPLAN, best_s, running
+from timing import RANKPLAN, compare_commands, running
 
 GPUS, INPUT_TOKENS, OUTPUT_TOKENS, TTFT_MS, TPOT_MS = 8, 1024, 512, 2000, 40
 LLAMA_70B = {
@@ -66,13 +64,11 @@ def compare(aiconfigurator):
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "config.json")
         config.write_text(json.dumps(LLAMA_70B))
-        actions = their_command(aiconfigurator, config), our_command(config)
-        best_s(*actions, repeats=1)  # compiles the bytecode and fills the file cache
-        theirs, ours = np.min([[spent_s(each) for each in actions] for _ in range(REPEATS)], axis=0)
-    print("| command | s | CPU s |\n|---|---|---|")
-    print("| `aiconfigurator cli default` | {:.2f} | {:.2f} |".format(*theirs))
-    print("| `rankplan plan` | {:.2f} | {:.2f} |".format(*ours))
-    print("| ratio | {:.1f} | {:.1f} |".format(*(theirs / ours)))
+        actions = {
+            "aiconfigurator cli default": their_command(aiconfigurator, config),
+            "rankplan plan": our_command(config),
+        }
+        compare_commands(actions, REPEATS, decimals=2, over=0)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """What the benchmarks share."""
 
 import compileall
+import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import numpy as np
 
 import rankplan
 
@@ -22,6 +25,30 @@ def best_s(*actions, repeats=5):
             action()
             least[at] = min(least[at], time.perf_counter() - start)
     return least
+
+
+def _cpu_s():
+    """Of this process and of the commands that it has waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def spent_s(action):
+    """By the clock, and on the CPU."""
+    start, start_cpu = time.perf_counter(), _cpu_s()
+    action()
+    return time.perf_counter() - start, _cpu_s() - start_cpu
+
+
+def compare_commands(actions, repeats, decimals, over):
+    """Print a table of two named actions' least times, and number `over`'s against the other's."""
+    best_s(*actions.values(), repeats=1)  # compiles the bytecode and fills the file cache
+    least = np.min([[spent_s(each) for each in actions.values()] for _ in range(repeats)], axis=0)
+    print("| command | s | CPU s |\n|---|---|---|")
+    for name, (clock_s, cpu_s) in zip(actions, least, strict=True):
+        print(f"| `{name}` | {clock_s:.{decimals}f} | {cpu_s:.{decimals}f} |")
+    clock, cpu = least[over] / least[1 - over]
+    print(f"| ratio | {clock:.1f} | {cpu:.1f} |")
 
 
 def running(*command):

@@ -13,13 +13,13 @@ from rankplan.launch import check_launchable, launch_files
 from rankplan.launch.launchers.kubernetes import needs_pipeline_runs, shortfalls
 from rankplan.readers.job import read_job
 from rankplan.readers.topology import read_cluster, read_options, split_hosts
-from rankplan.report import plan_files
+from rankplan.report import plan_files, rank_files
 from rankplan.report.cluster.affinity import affinity_findings
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster
 from rankplan.spec.findings import Criterion, Finding
-from rankplan.spec.job import Serving
+from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout, RankOrder
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Approval, Outcome
@@ -33,7 +33,10 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def plan_outcome(source: JobSource, overrides: Mapping[str, Any] | None = None) -> Outcome:
-    job = read_job(source, overrides)
+    return plan_job(read_job(source, overrides))
+
+
+def plan_job(job: Job) -> Outcome:
     if job.launch:
         check_launchable(job)
     if isinstance(job.workload, Serving):
@@ -155,18 +158,11 @@ def order_planned(
 def _write_allocation(moved: Outcome, folder: Path) -> None:
     from rankplan.launch.rank_table import rank_table
     from rankplan.readers.stored_plan import PLAN_FILE
-    from rankplan.report.ranks import hosts_txt, ranks_csv
 
     if os.path.lexists(folder / PLAN_FILE):
         problem = "holds a plan, whose files would be replaced"
         raise InputError(problem, file=str(folder), remedy="Choose another folder with --out.")
-    if moved.placement is None:
-        raise TypeError("an allocation needs a placement")
-    job, names = moved.job, moved.record.placement.hosts
-    files = {
-        "hosts.txt": hosts_txt(names),
-        "ranks.csv": ranks_csv(moved.placement, names, moved.bindings),
-    }
+    job, files = moved.job, rank_files(moved)
     if not isinstance(job.workload, Serving):
         files["ranks.tbl"] = rank_table(moved)
     elif job.launch and job.launch.launcher == "slurm":

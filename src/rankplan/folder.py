@@ -31,7 +31,7 @@ def write_folder(folder: Path, files: Mapping[str, str]) -> list[Path]:
     for name in files:
         if not _stays_inside(name):
             raise ValueError(f"{name!r} is not a path inside the output folder")
-    contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
+    contents = {name: _encoded(text) for name, text in files.items()}
     try:
         kept = _replace_all(folder, contents)
     except OSError as error:
@@ -46,7 +46,7 @@ def write_folder(folder: Path, files: Mapping[str, str]) -> list[Path]:
 
 def write_file(path: Path, text: str) -> None:
     """Replace one file whole or not at all. A link is followed, and a pipe or device is fed."""
-    data = text.encode(errors="backslashreplace")
+    data = _encoded(text)
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(data)
@@ -58,6 +58,31 @@ def write_file(path: Path, text: str) -> None:
             file=str(path),
             remedy="Make room, allow writing, or choose another file with --out.",
         ) from error
+
+
+def kept_name(path: Path) -> Path:
+    """A free name beside `path`, for the user's file that stands there."""
+    names = (path.with_name(f"{path.name}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def updated_manifest(folder: Path, files: Mapping[str, str]) -> dict[Path, str]:
+    """The folder's manifest, if it has one, so that the next plan knows `files` as its own."""
+    digests = _read_manifest(folder)
+    digests |= {name: _digest(_encoded(text)) for name, text in files.items() if name in digests}
+    return {folder / MANIFEST: _manifest_text(digests)} if digests else {}
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _manifest_text(digests: Mapping[str, str]) -> str:
+    return json.dumps(digests, indent=2) + "\n"
 
 
 def _replace_one(target: Path, data: bytes) -> None:
@@ -73,8 +98,8 @@ def _replace_one(target: Path, data: bytes) -> None:
 
 
 def _replace_all(folder: Path, contents: dict[str, bytes]) -> list[Path]:
-    digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
-    contents = {**contents, MANIFEST: json.dumps(digests, indent=2).encode() + b"\n"}
+    digests = {name: _digest(data) for name, data in contents.items()}
+    contents = {**contents, MANIFEST: _manifest_text(digests).encode()}
     _refuse_obstacles(folder, contents)
     earlier = _read_manifest(folder)
     # In a folder that never held a plan, such scripts are the user's own copies.
@@ -174,8 +199,7 @@ def _is_users(path: Path, *our_digests: str | None) -> bool:
 
 
 def _keep(path: Path, undo: ExitStack) -> Path:
-    names = (path.with_name(f"{path.name}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
-    free = next(name for name in names if not os.path.lexists(name))
+    free = kept_name(path)
     path.rename(free)
     undo.callback(free.rename, path)
     return free

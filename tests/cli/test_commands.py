@@ -14,6 +14,7 @@ from support import ROOT
 FLAGS = ["--model", "llama-3.1-70b", "--cluster", "2x dgx-h100", "--serve"]
 HOPELESS = ["--model", "llama-3.1-405b", "--cluster", "1x dgx-a100-40gb", "--serve"]
 SERVE, TRAIN = (str(ROOT / f"examples/{name}.yaml") for name in ("serve", "train"))
+ALWAYS_WRITTEN = {"parallelism-plan.json", "placement-decision.md", "report.html"}
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -32,7 +33,8 @@ def test_flags_stand_in_for_a_job():
     result = run("plan", *FLAGS)
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.stdout.startswith("Selected: TP 4 × PP 1 × DP 4\n")
-    assert written().keys() >= {"parallelism-plan.json", "ranks.csv", "hosts.txt"}
+    assert written().keys() == {*ALWAYS_WRITTEN, "ranks.csv", "hosts.txt"}
+    assert result.stdout.endswith("Open plan/report.html in a browser to see the plan.\n")
     assert all(name in result.stdout for name in written())
 
 
@@ -53,8 +55,7 @@ def test_a_path_in_a_flag_is_relative_to_the_working_folder(shared):
 def test_when_nothing_passes_the_status_is_1_and_old_ranks_are_gone():
     assert run("plan", SERVE).exit_code == 0
     assert run("plan", *HOPELESS).exit_code == 1
-    assert written().keys() >= {"parallelism-plan.json", "placement-decision.md"}
-    assert written().keys().isdisjoint({"ranks.csv", "hosts.txt"})
+    assert written().keys() == ALWAYS_WRITTEN
     assert not Path("plan/launch").exists()
 
 

@@ -7,7 +7,8 @@ from probe.fabrics import NETWORK_STEP_S, NIC, NVLINK, NVLINK_STEP_S, Fabric
 
 import rankplan
 from rankplan import api
-from rankplan.report.probe import fabric_conf, probe_json, probe_lines
+from rankplan.report.probe import fabric_conf, probe_lines
+from rankplan.report.words import json_text
 from rankplan.spec.probe import Probe, Timing
 from rankplan.verify.probe import fit
 from rankplan.verify.probe.planned import Planned, planned_of
@@ -35,7 +36,7 @@ def test_the_fit_finds_each_links_figures():
         assert probe.links[reach].bandwidth_gb_s == pytest.approx(rate / 1e9, rel=0.15)
         assert probe.links[reach].latency_us == pytest.approx(step_s * 1e6, rel=0.15)
     assert len({(each.operation, each.reach) for each in probe.timings}) == 5 * 3
-    assert msgspec.json.decode(probe_json(probe), type=Probe) == probe
+    assert msgspec.json.decode(json_text(probe), type=Probe) == probe
 
 
 def test_a_burst_does_not_raise_the_bandwidth():

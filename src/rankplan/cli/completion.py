@@ -1,6 +1,6 @@
 """`rankplan completion`.
 
-click finds the candidates, but the scripts are our own: click's lose a word at = or at a space,
+click finds the offers, but the scripts are our own: click's lose a word at = or at a space,
 and cannot offer names and files together.
 """
 

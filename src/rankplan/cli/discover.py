@@ -73,14 +73,14 @@ def discover(
         forms = {"topology.conf": emitters.topology_conf, "kueue": emitters.kueue}
         render = forms[emit] if emit else cluster_json
         text = render(cluster) if out or is_text else ""
-        screen = [] if is_text else list(cluster_screen(cluster, output.columns()))
+        screen = [] if is_text else cluster_screen(cluster, output.columns())
     if out:  # with the progress line gone, as it may be this terminal
         folder.write_file(Path(out), text)
     if is_text:
         output.show_text(text)
     else:
-        lines = [(line.text, str(line.tone)) for line in screen]
-        output.show(lines + ([("", "plain"), (printable(f"Wrote {out}"), "plain")] if out else []))
+        wrote = [("", "plain"), (printable(f"Wrote {out}"), "plain")] if out else []
+        output.show([*screen, *wrote])
     if emit and not out:
         output.warn(cluster.warnings)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from rankplan.cli import candidates, options, output
+from rankplan.cli import offers, options, output
 from rankplan.cli.progress import Progress
 from rankplan.errors import InputError
 
@@ -29,7 +29,7 @@ _DEGREE = click.IntRange(1, 2**20)
 @click.option(
     "--framework",
     metavar="NAME",
-    shell_complete=candidates.frameworks,
+    shell_complete=offers.frameworks,
     help="A training framework or a serving engine.",
 )
 @click.option("--rank-order", metavar="ORDER", help="Fastest axis first, such as tp-cp-pp-dp.")

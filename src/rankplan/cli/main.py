@@ -22,17 +22,6 @@ from rankplan.errors import InputError
 BAD_INPUT = 2
 INTERRUPTED = 130
 
-# What the command line adds to a reader's remedy, by words of the problem.
-_POINTERS = {
-    "or a built-in model": "See `rankplan list models`.",
-    "is not a file or a folder, and": "See `rankplan list models`.",
-    "unknown GPU": "See `rankplan list gpus`.",
-    "GPU that is not built in": "See `rankplan list gpus`.",
-    "nothing says which GPU": "Or give `plan` or `init` a --gpu from `rankplan list gpus`.",
-    "neither a known system": "See `rankplan list systems`.",
-    "is a GPU, not a system": "See `rankplan list systems`.",
-}
-
 
 class _Commands(click.Group):
     """Words every error alike, and keeps exit status 1 for a true "no"."""
@@ -56,8 +45,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except InputError as error:
-            pointers = [text for words, text in _POINTERS.items() if words in error.problem]
-            output.complain(" ".join([f"Error: {error}", *pointers[:1]]), whole=error.file)
+            output.complain(f"Error: {error}", whole=error.file)
             ctx.exit(BAD_INPUT)
         except click.UsageError as error:
             problem = " ".join(error.format_message().split())  # choices come a line each

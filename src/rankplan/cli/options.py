@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rankplan.cli import candidates
+from rankplan.cli import offers
 from rankplan.errors import InputError
 
 PATH = click.Path(readable=False)  # the readers say what is wrong with a file
@@ -24,7 +24,7 @@ def out_folder(about: str, **settings: Any) -> Callable[[_Command], _Command]:
         metavar="DIR",
         help=about,
         callback=_not_empty,
-        shell_complete=candidates.folders,
+        shell_complete=offers.folders,
         **settings,
     )
 
@@ -43,19 +43,19 @@ def job_flags(command: _Command) -> _Command:
         click.option(
             "--model",
             metavar="M",
-            shell_complete=candidates.models,
+            shell_complete=offers.models,
             help="A built-in name, a hub id, or a config.json or its folder.",
         ),
         click.option(
             "--cluster",
             metavar="C",
-            shell_complete=candidates.clusters,
+            shell_complete=offers.clusters,
             help='A preset such as "2x dgx-h100", or a cluster file.',
         ),
         click.option(
             "--gpu",
             metavar="NAME",
-            shell_complete=candidates.gpus,
+            shell_complete=offers.gpus,
             help="The nodes' GPU, where the cluster file names none.",
         ),
         click.option("--gpus-per-node", metavar="N", type=int, help="The GPUs to use of a node."),

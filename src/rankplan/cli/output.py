@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TextIO
@@ -23,7 +22,6 @@ _STYLES: dict[str, dict[str, Any]] = {
 # One character for one, so that columns stay aligned.
 _OURS, _IN_ASCII = "×µ–−…├└│─", "xu--~|`|-"
 _QUOTED = r"`[^`]*`|(?<!\w)'[^']*'|(?<!\w)\"[^\"]*\""
-_GLUE = "\0"  # a space that wrapping must not break; printable() lets no real NUL through
 
 
 def columns() -> int:
@@ -46,16 +44,12 @@ def is_capable_terminal(stream: TextIO | None) -> bool:
     return is_terminal(stream) and os.environ.get("TERM") != "dumb"
 
 
-def wrapped(text: str, width: int, whole: str | None = None, indent: int = 2) -> list[str]:
-    """Printable lines that break no word, nothing in quotes, and not the path `whole`."""
-    from rankplan.report.words import printable
+def wrapped(text: str, width: int, whole: str | None = None) -> list[str]:
+    """A message's lines, which break nothing in quotes, and not the path `whole`."""
+    from rankplan.report import lines, words
 
-    kept = f"{re.escape(printable(whole))}|{_QUOTED}" if whole else _QUOTED
-    glued = re.sub(kept, lambda found: found[0].replace(" ", _GLUE), printable(text))
-    lines = textwrap.wrap(
-        glued, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
-    return [line.replace(_GLUE, " ") for line in lines]
+    keep = f"{re.escape(words.printable(whole))}|{_QUOTED}" if whole else _QUOTED
+    return [line.text for line in lines.wrapped(text, width, margins=("", "  "), keep=keep)]
 
 
 def show(lines: Iterable[tuple[str, str]]) -> None:

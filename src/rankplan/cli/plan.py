@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rankplan.cli import candidates, options, output
+from rankplan.cli import offers, options, output
 from rankplan.cli.progress import Progress
 from rankplan.cli.written import announce_kept, files_written
 from rankplan.errors import InputError
@@ -25,7 +25,7 @@ _EXAMPLE = 'rankplan plan --model llama-3.1-70b --cluster "2x dgx-h100" --serve'
     "--layout",
     metavar="KEY=VALUE,...",
     multiple=True,
-    shell_complete=candidates.pins,
+    shell_complete=offers.pins,
     help="Pin part of the layout: tp, cp, pp, dp, ep, expert_tp and, for training, "
     "virtual_stages, micro_batch, zero, recompute, sequence_parallel, hybrid_sharding.",
 )
@@ -51,10 +51,13 @@ def plan(job: str | None, layout: Sequence[str], out: str, as_json: bool, **flag
         gc.disable()
         click.get_current_context().call_on_close(gc.enable)
     source = options.STANDARD_INPUT if job == "-" else job
-    with Progress("searching layouts and placing ranks", [source]) as progress:
+    with Progress("reading the job and its cluster", [source]) as progress:
         from rankplan import api, report
+        from rankplan.readers.job import read_job
 
-        outcome = api.plan_outcome({} if source is None else source, overrides)
+        given = read_job({} if source is None else source, overrides)
+        progress.phase = "searching layouts and placing ranks"
+        outcome = api.plan_job(given)
         progress.phase = "writing the plan"
         paths = api.write_outcome(outcome, Path(out))
         lines = [] if as_json else report.summary(outcome, output.columns())
@@ -62,7 +65,7 @@ def plan(job: str | None, layout: Sequence[str], out: str, as_json: bool, **flag
     if as_json:
         output.show_text(report.plan_json(outcome.record))
     else:
-        output.show([*((line.text, line.tone) for line in lines), *files_written(Path(out), paths)])
+        output.show([*lines, *files_written(Path(out), paths)])
     if outcome.record.selected is None:
         raise click.exceptions.Exit(NOTHING_PASSES)
 

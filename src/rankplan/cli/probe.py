@@ -68,7 +68,8 @@ def probe(plan: str | None, out: str, fabric_out: str | None, **flags: Any) -> N
     """
     from rankplan import api
     from rankplan.folder import write_file
-    from rankplan.report.probe import fabric_conf, probe_json, probe_lines
+    from rankplan.report.probe import fabric_conf, probe_lines
+    from rankplan.report.words import json_text
     from rankplan.verify.probe.planned import Planned, planned_of
     from rankplan.verify.probe.run import run_probe
 
@@ -83,10 +84,10 @@ def probe(plan: str | None, out: str, fabric_out: str | None, **flags: Any) -> N
         return
     # Shown first, so that a file that cannot be written does not lose the result.
     if flags["as_json"]:
-        output.show_text(probe_json(found))
+        output.show_text(json_text(found))
     else:
         output.show(probe_lines(found, plan, output.columns()))
-    for path, render in ((out, probe_json), (fabric_out, fabric_conf)):
+    for path, render in ((out, json_text), (fabric_out, fabric_conf)):
         if path is not None:
             write_file(Path(path), render(found))
             output.complain(f"Wrote {path}")

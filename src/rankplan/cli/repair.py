@@ -28,17 +28,16 @@ def repair(plan: str, lost: tuple[str, ...], out: str, as_json: bool) -> None:
       rankplan repair plan --lost "gpu[02,04]" --out plan-2
     """
     with Progress("placing the ranks again", [plan]) as progress:
-        import msgspec
-
         from rankplan import api
         from rankplan.report.repair import repair_lines
+        from rankplan.report.words import json_text
 
         done, outcome = api.repair_plan(plan, ",".join(lost))
         progress.phase = "writing the plan"
         paths = api.write_outcome(outcome, out) if outcome else []
     paths = announce_kept(paths)
     if as_json:
-        output.show_text(msgspec.json.format(msgspec.json.encode(done)).decode() + "\n")
+        output.show_text(json_text(done))
     else:
         written = files_written(Path(out), paths) if paths else [("No plan was written.", "plain")]
         output.show([*repair_lines(done, output.columns()), *written])

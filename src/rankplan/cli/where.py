@@ -25,5 +25,4 @@ def where(plan: str, rank: int, as_json: bool) -> None:
     if as_json:
         output.show_json(found, indent=None)
     else:
-        for row in where_lines(found):
-            output.show((line, "plain") for line in output.wrapped(row, output.columns(), indent=4))
+        output.show(where_lines(found, output.columns()))

@@ -20,10 +20,16 @@ def announce_kept(paths: Sequence[Path]) -> list[Path]:
 
 
 def files_written(folder: Path, paths: Sequence[Path]) -> list[tuple[str, str]]:
+    from rankplan.report import REPORT_FILE
+
     names = [path.relative_to(folder).as_posix() for path in paths]
     launch = [name for name in names if name.startswith("launch/")]
     if len(launch) > _LAUNCH_FILES_SHOWN:
         names = [name for name in names if name not in launch]
         names.append(f"launch/ ({len(launch):,} files)")
-    text = f"Wrote {folder}/: {', '.join(names)}"
-    return [(line, "plain") for line in output.wrapped(text, output.columns(), str(folder))]
+    texts = (
+        f"Wrote {folder}/: {', '.join(names)}",
+        f"Open {folder / REPORT_FILE} in a browser to see the plan.",
+    )
+    width = output.columns()
+    return [(line, "plain") for text in texts for line in output.wrapped(text, width, str(folder))]

@@ -4,21 +4,38 @@ from rankplan.report.html import report_html
 from rankplan.report.page import decision_page
 from rankplan.report.plan_json import plan_json, plan_schema
 from rankplan.report.ranks import hosts_txt, ranks_csv
-from rankplan.report.screen import Line, summary
+from rankplan.report.screen import summary
 from rankplan.spec.plan import Outcome
 
-__all__ = ["PAGES", "Line", "plan_files", "plan_json", "plan_schema", "summary"]
+__all__ = [
+    "DECISION_FILE",
+    "PAGES",
+    "REPORT_FILE",
+    "plan_files",
+    "plan_json",
+    "plan_schema",
+    "rank_files",
+    "summary",
+]
 
-PAGES = {"placement-decision.md": decision_page, "report.html": report_html}
+DECISION_FILE, REPORT_FILE = "placement-decision.md", "report.html"
+PAGES = {DECISION_FILE: decision_page, REPORT_FILE: report_html}
 
 
 def plan_files(outcome: Outcome) -> dict[str, str]:
     """The text of each file, by name."""
     files = {"parallelism-plan.json": plan_json(outcome.record)}
     files |= {name: write(outcome) for name, write in PAGES.items()}
-    if outcome.placement is not None:
-        nodes = outcome.job.hardware.cluster.nodes
-        names = [nodes[host].name for host in outcome.placement.hosts.tolist()]
-        files["ranks.csv"] = ranks_csv(outcome.placement, names, outcome.bindings)
-        files["hosts.txt"] = hosts_txt(names)
-    return files
+    return files | rank_files(outcome)
+
+
+def rank_files(outcome: Outcome) -> dict[str, str]:
+    """None where no rank is placed."""
+    if (placement := outcome.placement) is None:
+        return {}
+    nodes = outcome.job.hardware.cluster.nodes
+    names = [nodes[host].name for host in placement.hosts.tolist()]
+    return {
+        "ranks.csv": ranks_csv(placement, names, outcome.bindings),
+        "hosts.txt": hosts_txt(names),
+    }

@@ -1,26 +1,22 @@
 """The verdict of `approve`, for people and for programs."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import msgspec
-
-from rankplan.report.words import printable
+from rankplan.report.lines import Line, Lines, indented
+from rankplan.report.words import json_text
 from rankplan.spec.findings import Criterion
 
 
 def approval_json(criteria: Sequence[Criterion]) -> str:
-    verdict = {"approved": all(each.met for each in criteria), "criteria": criteria}
-    return msgspec.json.format(msgspec.json.encode(verdict)).decode() + "\n"
+    return json_text({"approved": all(each.met for each in criteria), "criteria": criteria})
 
 
-def approval_lines(criteria: Sequence[Criterion], width: int) -> Iterator[tuple[str, str]]:
+def approval_lines(criteria: Sequence[Criterion], width: int) -> Lines:
     for number, each in enumerate(criteria, start=1):
-        status, tone = ("met", "heading") if each.met else ("NOT MET", "bad")
-        yield f"{number}. {each.name}: {status}", tone
-        wrapped = textwrap.wrap(printable(each.message), width - 3, break_on_hyphens=False)
-        yield from ((f"   {line}", "plain") for line in wrapped)
+        title = f"{number}. {each.name}"
+        yield Line(f"{title}: met", "heading") if each.met else Line(f"{title}: NOT MET", "bad")
+        yield from indented(each.message, width, 3)
     if unmet := [str(number) for number, each in enumerate(criteria, start=1) if not each.met]:
-        yield f"Approval withheld on {', '.join(unmet)}. No file was changed.", "bad"
+        yield Line(f"Approval withheld on {', '.join(unmet)}. No file was changed.", "bad")
     else:
-        yield "Approved for production.", "good"
+        yield Line("Approved for production.", "good")

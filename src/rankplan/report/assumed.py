@@ -5,22 +5,24 @@ from rankplan.report.words import figure
 from rankplan.spec.plan import Assumptions, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import BITS_PER_BYTE
 
+HEADER = ("Item", "Value", "Source", "Basis")
+
 _NOT_STATED = "not stated"
 _LINK_KEYS = ("intra_node", "inter_node")  # those that a job can set
 
 
-def figures(given: Assumptions) -> list[tuple[str, str, str, str]]:
+def rows(given: Assumptions) -> list[tuple[str, str, str, str]]:
     """Links and defaults as (key, value, source, basis). A default link is listed once."""
     links = {
         f"cluster.links.{name}" if name in _LINK_KEYS else name: link
         for name, link in given.links.items()
     }
-    rows: list[tuple[str, str, str, str]] = [
+    found: list[tuple[str, str, str, str]] = [
         (key, f"{link.bandwidth_gb_s:.4g} GB/s, {link.latency_us:g} µs", link.source, link.basis)
         for key, link in links.items()
     ]
     defaults = (each for each in given.defaults if each.key not in links)
-    return rows + [(each.key, each.value, "default", each.why) for each in defaults]
+    return found + [(each.key, each.value, "default", each.why) for each in defaults]
 
 
 def inputs(given: Assumptions) -> list[str]:

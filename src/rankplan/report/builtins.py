@@ -1,12 +1,14 @@
 """The built-in models, GPUs and systems: rows for programs, and tables of them for people."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from rankplan import catalog
-from rankplan.report.words import aligned, parameter_count
+from rankplan.plural import abbreviated
+from rankplan.report.lines import Line, stacked
+from rankplan.report.words import aligned
 from rankplan.spec.model import Model
 from rankplan.units import GIB
 
@@ -19,8 +21,8 @@ _TABLES: dict[str, tuple[tuple[_Column, ...], str]] = {
     "models": (
         (
             ("Model", "name", str),
-            ("Params", "parameters", parameter_count),
-            ("Active", "active_parameters", parameter_count),
+            ("Params", "parameters", abbreviated),
+            ("Active", "active_parameters", abbreviated),
             ("GiB", "weights_16_bit_gib", "{:,.1f}".format),
             ("Layers", "layers", _WHOLE),
             ("Experts", "experts", _WHOLE),
@@ -115,18 +117,15 @@ def _system_row(system: catalog.System) -> Row:
     }
 
 
-def builtin_lines(found: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, str]]:
-    """A table for each kind in `found`, as (text, tone) pairs."""
-    for at, (kind, rows) in enumerate(found.items()):
-        columns, note = _TABLES[kind]
-        cells = [
-            ["–" if row[key] is None else form(row[key]) for _, key, form in columns]
-            for row in rows
-        ]
-        figures = [form is not str for _, _, form in columns]
-        heading, *body = aligned([[title for title, _, _ in columns], *cells], figures)
-        if at:
-            yield "", "plain"
-        yield "  ".join(heading), "heading"
-        yield from (("  ".join(row), "plain") for row in body)
-        yield note, "plain"
+def builtin_lines(found: Mapping[str, Sequence[Row]]) -> list[Line]:
+    """A table for each kind in `found`."""
+    return stacked(_table(rows, *_TABLES[kind]) for kind, rows in found.items())
+
+
+def _table(rows: Sequence[Row], columns: Sequence[_Column], note: str) -> list[Line]:
+    cells = [
+        ["–" if row[key] is None else form(row[key]) for _, key, form in columns] for row in rows
+    ]
+    figures = [form is not str for _, _, form in columns]
+    heading, *body = map("  ".join, aligned([[title for title, _, _ in columns], *cells], figures))
+    return [Line(heading, "heading"), *map(Line, body), Line(note)]

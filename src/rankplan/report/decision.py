@@ -1,9 +1,8 @@
-"""What was decided, in plain text that the page and the screen share."""
+"""What was decided, in plain text that the pages and the screen share."""
 
-from rankplan.plural import counted
-from rankplan.report.words import parameter_count
+from rankplan.plural import abbreviated, counted
 from rankplan.spec.layout import DEGREES, Layout
-from rankplan.spec.plan import PlanRecord, TrainingCandidate
+from rankplan.spec.plan import PlanRecord, Reason, ServingCandidate, TrainingCandidate
 
 _CONSTRAINTS = {
     "does_not_fit": "fit",
@@ -44,6 +43,22 @@ def binding(record: PlanRecord) -> str:
     return f"Binding constraint{'s' * (len(names) > 1)}: {'; '.join(names)}." if names else ""
 
 
+def overview(record: PlanRecord) -> list[str]:
+    """The sentences on what the chosen layout uses, if there is one."""
+    uses, shared = usage(record), "; ".join(experts(record))
+    return [*[f"Uses {uses}."] * bool(uses), *[f"Experts: {shared}."] * bool(shared)]
+
+
+def unjudged(record: PlanRecord) -> tuple[Reason, ...]:
+    """An approval's load test has judged them since."""
+    return () if record.approval else record.unjudged
+
+
+def chosen_or_nearest(record: PlanRecord) -> ServingCandidate | TrainingCandidate | None:
+    """When nothing passes, the nearest miss shows what is in the way."""
+    return record.chosen or next(iter(record.candidates), None)
+
+
 def remedies_lead(record: PlanRecord) -> str:
     if record.remedies:
         return "Each was planned again, and passes on its own."
@@ -56,9 +71,9 @@ def subject(record: PlanRecord) -> str:
     verb, runner = (
         ("Serving", given.engine) if record.kind == "serve" else ("Training", given.framework)
     )
-    size = f"{parameter_count(given.parameters)} parameters"
+    size = f"{abbreviated(given.parameters)} parameters"
     if given.experts and given.active_parameters:
-        size += f", {parameter_count(given.active_parameters)} active"
+        size += f", {abbreviated(given.active_parameters)} active"
     return f"{verb} {given.model} ({size}, {given.precision}) with {runner} on {given.topology}."
 
 

@@ -1,7 +1,7 @@
 """The chosen layout's figures, each under whether it was measured or estimated."""
 
-from rankplan.plural import counted
-from rankplan.report.words import between, figure, in_flight, parameter_count, rounded
+from rankplan.plural import abbreviated, counted
+from rankplan.report.words import between, figure, in_flight, rounded
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.plan import Assumptions, PlanRecord, Range, ServingCandidate, TrainingCandidate
 from rankplan.spec.value import Value
@@ -73,7 +73,7 @@ def _budget(chosen: TrainingCandidate, tokens: int | None) -> list[Figure]:
     ends, days_per_s = chosen.step_time_range_s, chosen.days / chosen.step_time_s
     spread = between((ends[0] * days_per_s, ends[1] * days_per_s) if ends else None)
     return [
-        Figure(f"{parameter_count(tokens)} tokens in", figure(chosen.days), "days", spread),
+        Figure(f"{abbreviated(tokens)} tokens in", figure(chosen.days), "days", spread),
         Figure("", figure(chosen.gpu_hours), "GPU-hours"),
     ]
 

@@ -8,7 +8,7 @@ from rankplan.report.comparison import comparison, frontier, legend, search_exte
 from rankplan.report.diagram import diagrams, failure_domains
 from rankplan.report.figures import figures
 from rankplan.report.markdown import bullets, escape, preformatted, table
-from rankplan.report.violations import violation_counts, violation_rows
+from rankplan.report.violations import VIOLATION_HEADER, violation_counts, violation_rows
 from rankplan.report.words import figure
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
@@ -48,14 +48,8 @@ def _decision(record: PlanRecord) -> Blocks:
         yield f"**{escape(binding)}**"
     yield escape(record.rationale)
     if found := figures(record):
-        experts = "; ".join(decision.experts(record))
-        yield bullets(
-            [
-                f"Uses {decision.usage(record)}.",
-                *[f"Experts: {experts}."] * bool(experts),
-                *(f"{label}: {'; '.join(map(str, some))}." for label, some in found.items()),
-            ]
-        )
+        lines = (f"{label}: {'; '.join(map(str, some))}." for label, some in found.items())
+        yield bullets([*decision.overview(record), *lines])
     if record.approval:
         yield "**Approved for production.** All eight criteria are met."
     elif record.selected:
@@ -72,16 +66,16 @@ def _violations(outcome: Outcome) -> Blocks:
         rows, left_out = violation_rows(outcome, _VIOLATION_ROWS, width=60)
         yield "## Boundary violations"
         yield f"**{escape(' '.join(counts))}**"
-        yield table([["Groups", "Nodes", "Leaves"], *rows])
+        yield table([VIOLATION_HEADER, *rows])
         if left_out:
             yield f"And {left_out:,} more: `placement.violations` in {_JSON} names every group."
 
 
 def _caveats(record: PlanRecord) -> Blocks:
-    if record.unjudged and not record.approval:  # its load test has judged them since
+    if unjudged := decision.unjudged(record):
         yield "## Unjudged criteria"
         yield "These fail no layout, and no layout is known to meet them."
-        yield bullets(reason.message for reason in record.unjudged)
+        yield bullets(reason.message for reason in unjudged)
     if record.warnings:
         yield "## Warnings"
         yield bullets(record.warnings[:_WARNINGS])
@@ -123,8 +117,7 @@ def _questions(record: PlanRecord) -> Blocks:
 
 
 def _breakdowns(record: PlanRecord) -> Blocks:
-    """Of the chosen layout or, to show where the memory goes, of the nearest miss."""
-    shown = record.chosen or next(iter(record.candidates), None)
+    shown = decision.chosen_or_nearest(record)
     if not isinstance(shown, TrainingCandidate):
         return
     yield "## Estimated memory and time"
@@ -182,9 +175,9 @@ def _worth(record: PlanRecord) -> Blocks:
     placed = record.placement
     if placed.baselines:
         yield "The same layout under other orders of the hosts, as estimates:"
-        yield table(worth.baseline_rows(placed), [False, True, True, True, True])
+        yield table(worth.baseline_rows(placed), worth.BASELINE_FIGURES)
     if placed.worst_loss:
-        yield table(worth.loss_rows(record), [False, False, True, True])
+        yield table(worth.loss_rows(record), worth.LOSS_FIGURES)
     remarks = [*placed.notes, *worth.remarks(record)]
     if bottleneck := worth.bottleneck(placed):
         remarks.append(f"Bottleneck: {bottleneck}")
@@ -196,7 +189,7 @@ def _assumptions(record: PlanRecord) -> Blocks:
     given = record.assumptions
     yield "## Assumptions"
     yield bullets(assumed.inputs(given))
-    yield table([("Item", "Value", "Source", "Basis"), *assumed.figures(given)])
+    yield table([assumed.HEADER, *assumed.rows(given)])
     if left := assumed.unmeasured(record):
         yield "## Still to be measured"
         yield bullets(f"{what.capitalize()}: {how}." for what, how in left)

@@ -1,19 +1,15 @@
-"""A probe's result: for the screen, as JSON, and as a fabric."""
+"""A probe's result: for the screen, and as a fabric."""
 
 import shlex
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
-
-import msgspec
 
 from rankplan.hostlist import check_host_name, compress
 from rankplan.plural import counted
+from rankplan.report.lines import Line, Lines, indented, wrapped
 from rankplan.report.words import aligned, figure, printable
 from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.probe import Probe, Reach, Timing
-
-Line = tuple[str, str]
 
 _REACHES: dict[Reach, str] = {
     "intra_node": "inside a node",
@@ -21,10 +17,6 @@ _REACHES: dict[Reach, str] = {
     "inter_leaf": "across leaves",
     "inter_node": "between nodes",
 }
-
-
-def probe_json(probe: Probe) -> str:
-    return msgspec.json.format(msgspec.json.encode(probe)).decode() + "\n"
 
 
 def fabric_conf(probe: Probe) -> str:
@@ -42,7 +34,9 @@ def fabric_conf(probe: Probe) -> str:
 def probe_lines(probe: Probe, plan: str | None, width: int) -> list[Line]:
     hosts = counted(len({each.host for each in probe.ranks}), "host")
     lines = [
-        (f"Measured {counted(len(probe.ranks), 'rank')} on {hosts} with {probe.backend}", "good")
+        Line(
+            f"Measured {counted(len(probe.ranks), 'rank')} on {hosts} with {probe.backend}", "good"
+        )
     ]
     links = [
         (_REACHES[reach], f"{link.bandwidth_gb_s:.4g}", figure(link.latency_us))
@@ -50,18 +44,18 @@ def probe_lines(probe: Probe, plan: str | None, width: int) -> list[Line]:
     ]
     lines += _table(("Link", "GB/s per GPU", "µs per step"), links, words=1)
     if probe.oversubscription is not None:
-        lines.append((f"Leaf uplinks are oversubscribed {probe.oversubscription:.1f}:1.", "plain"))
+        lines.append(Line(f"Leaf uplinks are oversubscribed {probe.oversubscription:.1f}:1."))
     lines += _table(("Groups", "Operation", "Ranks", "Bytes", "ms"), _largest(probe.timings), 2)
-    lines += [("", "plain"), *_leaves(probe, width), *_slow(probe, plan)]
+    lines += [Line(""), *_leaves(probe, width), *_slow(probe, plan)]
     for warning in probe.warnings:
-        lines += [(line, "warning") for line in textwrap.wrap(warning, width)]
-    return [(printable(text), tone) for text, tone in lines]
+        lines += wrapped(warning, width, "warning")
+    return [Line(printable(text), tone) for text, tone in lines]
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> list[Line]:
     right = [at >= words for at in range(len(head))]
     first, *rest = ("  ".join(row) for row in aligned([head, *rows], right))
-    return [("", "plain"), (first, "heading"), *((row, "plain") for row in rest)]
+    return [Line(""), Line(first, "heading"), *map(Line, rest)]
 
 
 def _groups(timing: Timing) -> str:
@@ -84,26 +78,26 @@ def _largest(timings: Sequence[Timing]) -> list[tuple[str, ...]]:
     ]
 
 
-def _leaves(probe: Probe, width: int) -> Iterator[Line]:
+def _leaves(probe: Probe, width: int) -> Lines:
     if probe.leaves is None:
         return
     groups, confidence = probe.leaves.groups, probe.leaves.confidence
     found = f"{len(groups)} leaves inferred, with {confidence} confidence"
-    yield (found if groups else "No leaves found"), "heading"
+    yield Line(found if groups else "No leaves found", "heading")
     for at, group in enumerate(groups):
-        yield f"  leaf{at}  {compress(group)}", "plain"
-    for line in textwrap.wrap(probe.leaves.basis, width - 2):
-        yield f"  {line}", "plain"
+        yield Line(f"  leaf{at}  {compress(group)}")
+    yield from indented(probe.leaves.basis, width)
 
 
-def _slow(probe: Probe, plan: str | None) -> Iterator[Line]:
+def _slow(probe: Probe, plan: str | None) -> Lines:
     if not probe.slow:
         few = len({each.host for each in probe.ranks}) < 3
-        yield ("Too few hosts to tell a slow one." if few else "No slow node or link."), "plain"
+        yield Line("Too few hosts to tell a slow one." if few else "No slow node or link.")
         return
     for each in probe.slow:
         what = f"Slow {'node' if len(each.hosts) == 1 else 'link'} {' to '.join(each.hosts)}"
-        yield f"{what}: {each.bandwidth_gb_s:.3g} GB/s, where {each.usual_gb_s:.3g} is usual", "bad"
+        rates = f"{each.bandwidth_gb_s:.3g} GB/s, where {each.usual_gb_s:.3g} is usual"
+        yield Line(f"{what}: {rates}", "bad")
     # Losing either end takes a slow link out of the job.
     lost = shlex.quote(compress({each.hosts[-1] for each in probe.slow}))
-    yield f"  rankplan repair {shlex.quote(plan or 'PLAN')} --lost {lost} --out repaired", "plain"
+    yield Line(f"  rankplan repair {shlex.quote(plan or 'PLAN')} --lost {lost} --out repaired")

@@ -1,14 +1,19 @@
 """What a repair moved, and what it costs."""
 
-import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from rankplan.report.words import aligned, figure, printable
+from rankplan.report.lines import Line, Tone, wrapped
+from rankplan.report.words import aligned, figure
 from rankplan.spec.repair import Repair, Standing
 
 _MOVES_SHOWN = 12
-_TONES = {"unchanged": "good", "repaired": "good", "smaller": "warning", "impossible": "bad"}
+_TONES: dict[str, Tone] = {
+    "unchanged": "good",
+    "repaired": "good",
+    "smaller": "warning",
+    "impossible": "bad",
+}
 _ROWS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("Layout", "layout", lambda layout: layout.label),
     ("Estimated step time, s", "step_time_s", "{:,.3f}".format),
@@ -24,21 +29,19 @@ def _table(rows: list[tuple[str, str, str]]) -> list[str]:
     return ["  " + "  ".join(row).rstrip() for row in aligned([("", "before", "after"), *rows])]
 
 
-def _cost(before: Standing, after: Standing, columns: int) -> list[str]:
+def _cost(before: Standing, after: Standing, width: int) -> list[str]:
     rows = [
         (title, show(getattr(before, key)), show(getattr(after, key)))
         for title, key, show in _ROWS
         if getattr(before, key) is not None and getattr(after, key) is not None
     ]
-    if max(map(len, table := _table(rows))) <= columns:
+    if max(map(len, table := _table(rows))) <= width:
         return table
     (_, old, new), *rest = rows  # long labels stand above the table
     return [f"  Layout before: {old}", f"  Layout after:  {new}", *_table(rest)]
 
 
-def repair_lines(repair: Repair, columns: int) -> list[tuple[str, str]]:
-    """(text, tone) pairs."""
-    headline = textwrap.wrap(printable(repair.message), columns)
+def repair_lines(repair: Repair, width: int) -> list[Line]:
     lines = []
     for move in repair.moves[:_MOVES_SHOWN]:
         first, last = move.first_rank, move.last_rank
@@ -47,5 +50,5 @@ def repair_lines(repair: Repair, columns: int) -> list[tuple[str, str]]:
     if len(repair.moves) > _MOVES_SHOWN:
         lines.append(f"  and {len(repair.moves) - _MOVES_SHOWN:,} more, which --json lists")
     if repair.after:
-        lines += ["", *_cost(repair.before, repair.after, columns), ""]
-    return [(line, _TONES[repair.status]) for line in headline] + [(t, "plain") for t in lines]
+        lines += ["", *_cost(repair.before, repair.after, width), ""]
+    return [*wrapped(repair.message, width, _TONES[repair.status]), *map(Line, lines)]

@@ -1,8 +1,7 @@
 """The plan in one screen of a terminal."""
 
 import re
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Literal
 
@@ -10,24 +9,17 @@ from rankplan.report import assumed, decision, worth
 from rankplan.report.comparison import comparison
 from rankplan.report.diagram import diagrams
 from rankplan.report.figures import figures
+from rankplan.report.lines import Line, Lines, Tone, stacked, wrapped
 from rankplan.report.violations import violation_counts, violation_rows
 from rankplan.report.words import aligned, clip, figure, printable
 from rankplan.spec.plan import Outcome, PlanRecord, TrainingCandidate
 from rankplan.spec.value import Value
 
-Tone = Literal["plain", "good", "bad", "warning", "heading"]
-
-_SCREEN_LINES = 40  # the command adds a line or two about the files
+_SCREEN_LINES = 40  # the command adds two or three lines about the files
 _LABEL_WIDTH = 11
 _LONGEST_TEXT = 600
-_GLUE = "\0"  # a space that wrapping must not break; printable() lets no real NUL through
 # A layout's grid, or a figure and its unit.
 _UNBROKEN = r"[TCPDE]P \d+(?: × (?:expert )?[TCPD]P \d+)*|\d (?:ms|s|GiB)\b"
-
-
-class Line(Value, frozen=True):
-    text: str
-    tone: Tone = "plain"
 
 
 class _Detail(Value, frozen=True):
@@ -51,11 +43,9 @@ _DETAILS = (
     _Detail(2, 2, 0, spaced=False, questions="left_out", baselines="left_out"),
 )
 
-Lines = Iterator[Line]
-
 
 def summary(outcome: Outcome, width: int = 80) -> list[Line]:
-    """Lines of at most `width` characters, with no control character in them."""
+    """Printable lines. Only a word that is longer than `width` makes one longer."""
     record = outcome.record
     draw = diagrams(outcome, outcome.placement, width - 12) if outcome.placement else None
     cautions = cache(lambda examples: list(_cautions(outcome, examples, width)))
@@ -71,37 +61,28 @@ def summary(outcome: Outcome, width: int = 80) -> list[Line]:
             ],
             _assumptions(record, width),
         )
-        lines: list[Line] = []
-        for section in filter(None, map(list, sections)):
-            lines += [Line("")] * (detail.spaced and bool(lines)) + section
+        lines = stacked(sections, spaced=detail.spaced)
         if len(lines) <= _SCREEN_LINES:
             break
     return lines
 
 
-def _wrapped(text: str, width: int, label: str = "", tone: Tone = "plain") -> Lines:
-    """`text` is printable already. A label hangs in the left margin."""
+def _labelled(text: str, width: int, label: str, tone: Tone, keep: Sequence[str] = ()) -> Lines:
+    """A label hangs in the left margin."""
     margin = label.ljust(_LABEL_WIDTH) if label else ""
-    for line in textwrap.wrap(
-        re.sub(_UNBROKEN, lambda found: found[0].replace(" ", _GLUE), text),
-        width,
-        initial_indent=margin,
-        subsequent_indent=" " * (len(margin) + 2 * text.startswith("- ")),
-        break_on_hyphens=False,
-    ):
-        yield Line(line.replace(_GLUE, " "), tone)
+    margins = margin, " " * (len(margin) + 2 * text.startswith("- "))
+    return wrapped(text, width, tone, margins, "|".join([*map(re.escape, keep), _UNBROKEN]))
 
 
 def _prose(text: str, width: int, label: str = "", tone: Tone = "plain") -> Lines:
-    return _wrapped(clip(printable(text), _LONGEST_TEXT), width, label, tone)
+    return _labelled(clip(printable(text), _LONGEST_TEXT), width, label, tone)
 
 
 def _items(label: str, items: Iterable[str], width: int) -> Lines:
     """A run-in list that breaks between its items."""
-    texts = (clip(printable(item), _LONGEST_TEXT) for item in items)
-    room = width - _LABEL_WIDTH - 1
-    glued = (text.replace(" ", _GLUE) if len(text) <= room else text for text in texts)
-    return _wrapped("; ".join(glued), width, label)
+    texts = [clip(printable(item), _LONGEST_TEXT) for item in items]
+    short = [text for text in texts if len(text) < width - _LABEL_WIDTH]
+    return _labelled("; ".join(texts), width, label, "plain", sorted(short, key=len, reverse=True))
 
 
 def _list(label: str, texts: Iterable[str], width: int, tone: Tone = "plain") -> Lines:
@@ -180,7 +161,7 @@ def _worth(record: PlanRecord, detail: _Detail, width: int) -> Lines:
     placed = record.placement
     if placed.baselines and detail.baselines == "table":
         rows = [row[:-1] for row in worth.baseline_rows(placed)]
-        yield from _table(rows, [False, True, True, True], width)
+        yield from _table(rows, worth.BASELINE_FIGURES, width)
     elif detail.baselines == "run_in":
         yield from _items("Baselines", worth.baseline_items(placed), width)
     yield from _prose(worth.bottleneck(placed), width, "Bottleneck")
@@ -189,7 +170,7 @@ def _worth(record: PlanRecord, detail: _Detail, width: int) -> Lines:
 
 
 def _assumptions(record: PlanRecord, width: int) -> Lines:
-    rows = assumed.figures(record.assumptions)
+    rows = assumed.rows(record.assumptions)
     for label, sources in (("Measured", ("measured",)), ("Assumed", ("assumed", "default"))):
         items = (f"{key} = {value}" for key, value, source, _ in rows if source in sources)
         yield from _items(label, items, width)

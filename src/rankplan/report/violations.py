@@ -12,6 +12,8 @@ from rankplan.report.words import hostlist, ranges
 from rankplan.spec.layout import GroupAxis, axis_name
 from rankplan.spec.plan import Outcome, PlanRecord, Violation
 
+VIOLATION_HEADER = ("Groups", "Nodes", "Leaves")
+
 _BOUNDARIES = {"nvlink_domain": "NVLink domain", "leaf": "leaf"}
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from rankplan.errors import InputError
 from rankplan.plural import counted
-from rankplan.report.words import hostlist, printable, ranges
+from rankplan.report.lines import Line, wrapped
+from rankplan.report.words import hostlist, ranges
 from rankplan.spec.layout import AXES, EXPERT_AXES, GroupAxis, axis_name
 from rankplan.spec.placement import Placement, rank_groups
 from rankplan.spec.plan import Outcome
@@ -48,7 +49,7 @@ def locate(outcome: Outcome, placement: Placement, rank: int) -> dict[str, Any]:
     }
 
 
-def where_lines(found: dict[str, Any]) -> list[str]:
+def where_lines(found: dict[str, Any], width: int) -> list[Line]:
     rows = {
         "Host": found["node"],
         "GPU": found["gpu"],
@@ -69,6 +70,9 @@ def where_lines(found: dict[str, Any]) -> list[str]:
             hosts = hostlist(group["nodes"], _HOSTS_WIDTH)
             name = axis_name(axis).replace("expert", "Expert")
             rows[f"{name} group"] = f"{len(ranks):,} ranks ({ranges(ranks)}) on {hosts}"
-    width = max(10, *map(len, rows))
-    shown = (f"  {key:<{width}} {'unknown' if it is None else it}" for key, it in rows.items())
-    return [f"Rank {found['rank']}", *map(printable, shown)]
+    key_width = max(10, *map(len, rows))
+    lines = [Line(f"Rank {found['rank']}")]
+    for key, value in rows.items():
+        margins = f"  {key:<{key_width}} ", "    "
+        lines += wrapped("unknown" if value is None else str(value), width, margins=margins)
+    return lines

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import msgspec
 import numpy as np
 
 from rankplan.hostlist import compress
@@ -15,6 +16,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
 
 
 def clip(text: str, width: int) -> str:
@@ -43,13 +48,6 @@ def between(ends: Range | None, form: Callable[[float], str] = figure) -> str:
 
 def in_flight(concurrency: float) -> str:
     return f"{concurrency:,.0f}" if concurrency.is_integer() else rounded(concurrency)
-
-
-def parameter_count(parameters: int) -> str:
-    for size, letter in ((10**12, "T"), (10**9, "B"), (10**6, "M")):
-        if parameters >= size:
-            return f"{parameters / size:.4g}{letter}"
-    return f"{parameters:,}"
 
 
 def ranges(numbers: Sequence[int] | Ints) -> str:

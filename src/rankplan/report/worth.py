@@ -11,6 +11,10 @@ ORDERS = {
     "round_robin": "round robin",
     "plan": "this plan",
 }
+# Which columns of each table are figures.
+BASELINE_FIGURES = (False, True, True, True, True)
+LOSS_FIGURES = (False, False, True, True)
+
 _PARTS = {"gpu": "GPU", "node": "node", "leaf": "leaf"}
 
 

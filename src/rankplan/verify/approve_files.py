@@ -1,25 +1,19 @@
 """Put an approval into a plan's files, or take it out of a plan that changes."""
 
-import hashlib
-import itertools
-import json
-import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
-from rankplan.folder import KEPT_SUFFIX, MANIFEST, write_file
+from rankplan.folder import kept_name, updated_manifest, write_file
 from rankplan.readers.stored_plan import MAX_PLAN_BYTES, PLAN_FILE
 from rankplan.readers.text import read_text
-from rankplan.report import PAGES
+from rankplan.report import DECISION_FILE, PAGES
 from rankplan.report.plan_json import plan_json
 from rankplan.spec.job import Serving
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.plan import Approval, Outcome, ServingCandidate
-
-PAGE_FILE = "placement-decision.md"
 
 
 def _with(plan: Outcome, approval: Approval | None, test: LoadTest | None) -> Outcome:
@@ -40,7 +34,7 @@ def unapproved(plan: Outcome) -> Outcome:
     return _with(plan, None, approval.load_test if cited else None)
 
 
-def page_beside(file: Path, name: str = PAGE_FILE) -> str | None:
+def page_beside(file: Path, name: str = DECISION_FILE) -> str | None:
     """A plan under another name is a copy, and the page beside it is not its own."""
     page = file.with_name(name)
     return read_text(page, MAX_PLAN_BYTES) if file.name == PLAN_FILE and page.is_file() else None
@@ -51,15 +45,15 @@ def record_approval(plan: Outcome, approval: Approval, file: Path) -> None:
     approved = _with(plan, approval, approval.load_test)
     if approved.record == plan.record or not file.is_file():
         return
-    new, kept = {}, {}
+    own, kept = {}, {}
     for name, write in PAGES.items():
         if (page := page_beside(file, name)) is not None:
-            new[file.with_name(name)] = write(approved)
+            own[name] = write(approved)
             if page != write(plan):  # the user's notes are not lost
-                spare = (file.with_name(f"{name}.{n}{KEPT_SUFFIX}") for n in itertools.count(1))
-                kept[next(path for path in spare if not os.path.lexists(path))] = page
-    new[file] = plan_json(approved.record)
-    new = kept | _manifest(file.with_name(MANIFEST), new) | new
+                kept[kept_name(file.with_name(name))] = page
+    own[file.name] = plan_json(approved.record)
+    new = kept | updated_manifest(file.parent, own)
+    new |= {file.with_name(name): text for name, text in own.items()}
     try:
         with ExitStack() as undo:
             for path, text in new.items():
@@ -78,17 +72,3 @@ def _restore(path: Path, text: str | None) -> None:
             path.unlink()
         else:
             write_file(path, text)
-
-
-def _manifest(path: Path, files: dict[Path, str]) -> dict[Path, str]:
-    """With the new digests, so that the next plan still knows these files as its own."""
-    try:
-        listed = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    if not isinstance(listed, dict):
-        return {}
-    for file, text in files.items():
-        if file.name in listed:
-            listed[file.name] = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-    return {path: json.dumps(listed, indent=2) + "\n"}

@@ -14,6 +14,7 @@ from rankplan.spec.value import Default, Value
 STAND_IN = "h100-sxm"
 _FIGURES = ("memory_gib", "generation", "bf16_tflops", "fp8_tflops", "hbm_gb_s")
 _NEEDED_RATES = ("bf16_tflops", "hbm_gb_s")
+_SEE_LIST = "See `rankplan list gpus`."
 _BY_FIGURES = "Describe any other GPU by its figures, as in gpu: {memory_gib: 24}."
 
 
@@ -36,14 +37,15 @@ def choose_gpu(
             "nothing says which GPU the nodes have",
             place="cluster.gpu",
             remedy="In the job, set cluster.gpu to a name such as h100-sxm, or to "
-            "{memory_gib: 80}. A cluster file then goes under cluster.base.",
+            "{memory_gib: 80}. A cluster file then goes under cluster.base. "
+            "Or give `plan` or `init` a --gpu from `rankplan list gpus`.",
         )
     entry = find_gpu(name)
     if entry is None:
         raise InputError(
             f"unknown GPU {name[:80]!r}" + ("" if given else " in the cluster's files"),
             place="cluster.gpu",
-            remedy=f"{suggestion(name, gpus())} {_BY_FIGURES}",
+            remedy=f"{suggestion(name, gpus())} {_BY_FIGURES} {_SEE_LIST}",
         )
     notes: Notes = ()
     if not given and not system:
@@ -82,7 +84,7 @@ def _from_figures(given: GpuSection) -> GpuChoice:
         raise InputError(
             "a GPU that is not built in needs memory_gib",
             place="cluster.gpu",
-            remedy=f"Add memory_gib, or name a built-in GPU.{nearest}",
+            remedy=f"Add memory_gib, or name a built-in GPU.{nearest} {_SEE_LIST}",
         )
     else:
         name = given.name or f"{given.memory_gib:g} GiB GPU"

@@ -82,18 +82,19 @@ def _preset_nodes(count: str | None, system: System, place: str) -> int | None:
 
 
 def _unknown_system(name: str, place: str) -> InputError:
+    see_list = "See `rankplan list systems`."
     if entry := find_gpu(name):
         holders = [one.name for one in systems().values() if one.gpu == entry.gpu.name]
         preset = f"Count systems, as in '1x {holders[0]}', or give" if holders else "Give"
         return InputError(
             f"{name!r} is a GPU, not a system",
             place=place,
-            remedy=f"{preset} cluster.nodes, cluster.gpus_per_node and cluster.gpu.",
+            remedy=f"{preset} cluster.nodes, cluster.gpus_per_node and cluster.gpu. {see_list}",
         )
     return InputError(
         f"{name[:80]!r} is neither a known system nor a file",
         place=place,
-        remedy=suggestion(name, systems()),
+        remedy=f"{suggestion(name, systems())} {see_list}",
     )
 
 

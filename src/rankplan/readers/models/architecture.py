@@ -3,9 +3,10 @@
 import re
 
 from rankplan.errors import InputError
+from rankplan.plural import abbreviated
 from rankplan.readers.models.families import Family, family_table
 from rankplan.readers.models.fields import Fields
-from rankplan.readers.models.section import MAX_WIDTH, describe_count
+from rankplan.readers.models.section import MAX_WIDTH
 from rankplan.spec.value import Value
 
 INLINE_REMEDY = (
@@ -170,7 +171,7 @@ def _tower_size(tower: Fields) -> str:
     if not (layers and hidden and ffn):
         return ""
     count = int(float(f"{layers * hidden * (4 * hidden + 2 * ffn):.1g}"))
-    return f" (roughly {describe_count(count)} parameters)"
+    return f" (roughly {abbreviated(count)} parameters)"
 
 
 def _prediction_note(fields: Fields) -> tuple[str, ...]:

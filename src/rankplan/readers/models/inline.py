@@ -5,12 +5,12 @@ import itertools
 from msgspec.structs import replace
 
 from rankplan.errors import InputError
+from rankplan.plural import abbreviated
 from rankplan.readers.models.experts import asks_for_experts, build_experts
 from rankplan.readers.models.section import (
     EXPERT_LIMITS,
     REQUIRED_SIZES,
     ModelSection,
-    describe_count,
     given_parameters,
     given_sizes,
 )
@@ -47,7 +47,7 @@ def inline_model(section: ModelSection) -> tuple[Model, tuple[Default, ...]]:
             remedy="Add those, or give `parameters` (such as 70B) or `config`.",
         )
     model = Model(
-        name=f"{describe_count(given_parameters(section) or parameters)} model",
+        name=f"{abbreviated(given_parameters(section) or parameters)} model",
         parameters=parameters,
         layers=section.layers,
         hidden_size=section.hidden_size,

@@ -32,6 +32,7 @@ from rankplan.spec.value import Default
 
 _HUB_ID = r"(?:https://huggingface\.co/|hf://)?(\w[\w.-]{0,95})/(\w[\w.-]{0,95})/?"
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".safetensors", ".gguf", ".bin")
+_SEE_LIST = "See `rankplan list models`."
 
 
 def resolve_model(section: str | ModelSection, folder: Path) -> tuple[Model, tuple[Default, ...]]:
@@ -104,7 +105,7 @@ def _find(text: str, revision: str | None, folder: Path) -> Source:
 def _missing(text: str) -> Source:
     problem = f"{text!r:.80} is not a file, a folder or a built-in model"
     remedy = "Give a config.json, a name such as llama-3.1-8b, a hub id, or a count such as 70B."
-    raise InputError(problem, place="model", remedy=_suggestion(text) + remedy)
+    raise InputError(problem, place="model", remedy=f"{_suggestion(text)}{remedy} {_SEE_LIST}")
 
 
 def _suggestion(text: str) -> str:
@@ -122,5 +123,5 @@ def _from_hub(hub_id: str, revision: str | None) -> Source:
         raise InputError(
             f"{hub_id!r} is not a file or a folder, and {error.problem}",
             place="model",
-            remedy=f"{_suggestion(hub_id)}{error.remedy}",
+            remedy=f"{_suggestion(hub_id)}{error.remedy} {_SEE_LIST}",
         ) from None

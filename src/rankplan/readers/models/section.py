@@ -117,10 +117,3 @@ def given_parameters(section: ModelSection) -> int | None:
             remedy="Write the whole count, such as 70e9 or 70B.",
         )
     return round(count)
-
-
-def describe_count(count: int) -> str:
-    for suffix in "tbmk":
-        if count >= _SCALES[suffix]:
-            return f"{count / _SCALES[suffix]:.4g}{suffix.upper()}"
-    return str(count)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from rankplan.plural import abbreviated
 from rankplan.readers.models.inline import COUNT_TOLERANCE, defaults_of, plain_shape
-from rankplan.readers.models.section import SIZE_LIMITS, ModelSection, describe_count, given_sizes
+from rankplan.readers.models.section import SIZE_LIMITS, ModelSection, given_sizes
 from rankplan.spec.model import Model, Shape
 from rankplan.spec.value import Default
 
@@ -25,7 +26,7 @@ def with_typical_shape(
     given = ModelSection() if isinstance(section, str) else section
     shape = min(_shapes(model.parameters, given), key=lambda s: _oddness(s, model.parameters))
     notes = model.notes + disagreement(model.parameters, shape.parameters)
-    why = f"typical of a Llama-like model of {describe_count(model.parameters)} parameters"
+    why = f"typical of a Llama-like model of {abbreviated(model.parameters)} parameters"
     whys = dict.fromkeys([*SIZE_LIMITS, "gated_mlp", "tied_embeddings"], why)
     sizes = {"layers": shape.layers, "hidden_size": shape.hidden_size, "heads": shape.heads}
     return replace(model, shape=shape, notes=notes, **sizes), defaults_of(shape, given, whys)
@@ -35,8 +36,8 @@ def disagreement(given: int, counted: int) -> tuple[str, ...]:
     if abs(counted / given - 1) <= COUNT_TOLERANCE:
         return ()
     return (
-        f"The given count of {describe_count(given)} parameters is kept, but the model's sizes "
-        f"come to {describe_count(counted)}.",
+        f"The given count of {abbreviated(given)} parameters is kept, but the model's sizes "
+        f"come to {abbreviated(counted)}.",
     )
 
 

@@ -1,14 +1,13 @@
 """A cluster on the screen: its switches, its kinds of node, and what is wrong with them."""
 
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from rankplan.hostlist import compress, format_cpu_list
 from rankplan.plural import counted, listed
 from rankplan.report.cluster.affinity import affinity_findings, names_by_type, not_judged
 from rankplan.report.cluster.hierarchy import Branch, hierarchy, tiers
-from rankplan.report.screen import Line, Tone
+from rankplan.report.lines import Line, Lines, Tone, stacked, wrapped
 from rankplan.report.words import aligned, clip, hostlist, printable
 from rankplan.spec.cluster import AFFINITY_PREFIX, Cluster, NodeType
 
@@ -27,42 +26,31 @@ _DISTANCES = {
     "SYS": "other NUMA",
 }
 
-Lines = Iterator[Line]
-
 
 def cluster_screen(cluster: Cluster, width: int = 80) -> list[Line]:
-    """Lines of at most `width` characters, with no control character in them."""
+    """Printable lines. Only a word of a note that is longer than `width` makes one longer."""
     top = hierarchy(cluster)
     members = names_by_type(cluster)
     findings = [finding.message for finding in affinity_findings(cluster)]
     warnings = [warning for warning in cluster.warnings if not warning.startswith(AFFINITY_PREFIX)]
     shown_types = list(enumerate(cluster.node_types))[:_MOST_ROWS]
     more_types = len(cluster.node_types) - len(shown_types)
-    sections: tuple[Iterable[Line], ...] = (
+    facts: tuple[Iterable[Line], ...] = (
         _overview(cluster, top, width),
         _switches(top, width),
         _node_sets(cluster, top, width),
         _domains(cluster, width),
         *(_node_type(at, kind, members.get(at, []), width) for at, kind in shown_types),
         [Line(_more(more_types, "node type"))] if more_types else [],
-        [Line("Warnings", "heading"), *_notes(warnings, width)] if warnings else [],
-        _affinity(cluster, findings, width),
     )
-    lines: list[Line] = []
-    for section in filter(None, map(list, sections)):
-        lines += [Line("")] * bool(lines) + section
-    return [Line(clip(printable(line.text).rstrip(), width), line.tone) for line in lines]
+    cut = (Line(clip(printable(text).rstrip(), width), tone) for text, tone in stacked(facts))
+    warned = [Line("Warnings", "heading"), *_notes(warnings, width)] if warnings else []
+    return stacked([cut, warned, _affinity(cluster, findings, width)])
 
 
 def _wrapped(text: str, width: int, first: str = "", tone: Tone = "plain") -> Lines:
-    for line in textwrap.wrap(
-        clip(printable(text), _LONGEST_NOTE),
-        width,
-        initial_indent=first,
-        subsequent_indent=" " * (len(first) or 2),
-        break_on_hyphens=False,
-    ):
-        yield Line(line, tone)
+    margins = first, " " * (len(first) or 2)
+    return wrapped(clip(printable(text), _LONGEST_NOTE), width, tone, margins)
 
 
 def _more(number: int, noun: str, plural: str | None = None) -> str:

@@ -57,8 +57,7 @@ def _serving(shown: ServingCandidate, gpu_gib: float) -> Iterator[Markup]:
 
 
 def breakdowns(record: PlanRecord) -> Iterator[Markup]:
-    """Of the chosen layout or, to show what is in the way, of the nearest miss."""
-    if (shown := record.chosen or next(iter(record.candidates), None)) is None:
+    if (shown := decision.chosen_or_nearest(record)) is None:
         return
     if record.chosen is None:
         yield tag("p", f"Of the nearest miss, {shown.layout.label}.")
@@ -106,7 +105,7 @@ def link_load(record: PlanRecord) -> Iterator[Markup]:
         rule = "The bottleneck is the one that the step waits longest for: compute hides the rest."
         yield tag("p.note", lead.format("step", rule))
         yield _link_bars(loads, limits, 1)
-        yield table(worth.baseline_rows(placed), [False, True, True, True, True])
+        yield table(worth.baseline_rows(placed), worth.BASELINE_FIGURES)
     elif loads := placed.decode_links:
         limits = {key: max(some, key=lambda load: load.busy_s).kind for key, some in loads.items()}
         batch = f"Every replica decodes a batch of {record.assumptions.decode_batch:,}."

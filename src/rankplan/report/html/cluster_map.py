@@ -112,7 +112,7 @@ def cluster_map(outcome: Outcome) -> Iterator[Markup]:
     if left_out := len(outcome.job.hardware.cluster.nodes) - len(data["names"]):
         yield tag("p.note", f"{left_out:,} more nodes with no rank are not drawn.")
     if record.placement.worst_loss:
-        yield table(worth.loss_rows(record), [False, False, True, True])
+        yield table(worth.loss_rows(record), worth.LOSS_FIGURES)
     yield bullets(record.placement.notes)
     # No name may close the element, or open a comment in it.
     text = msgspec.json.encode(data).decode().replace("<", "\\u003c")

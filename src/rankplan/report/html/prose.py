@@ -9,7 +9,7 @@ from rankplan.report import assumed, decision
 from rankplan.report.comparison import comparison, legend, search_extent
 from rankplan.report.figures import Figure, figures
 from rankplan.report.html.markup import badge, bullets, table, tag
-from rankplan.report.violations import violation_counts, violation_rows
+from rankplan.report.violations import VIOLATION_HEADER, violation_counts, violation_rows
 from rankplan.spec.plan import Outcome, PlanRecord
 
 MOST_CANDIDATES = 300
@@ -40,13 +40,8 @@ def _tile(each: Figure) -> Markup:
 
 
 def header(record: PlanRecord) -> Markup:
-    standing, experts = status(record), "; ".join(decision.experts(record))
-    lines = (
-        decision.subject(record),
-        record.rationale,
-        record.chosen and f"Uses {decision.usage(record)}.",
-        experts and f"Experts: {experts}.",
-    )
+    standing = status(record)
+    lines = (decision.subject(record), record.rationale, *decision.overview(record))
     return tag(
         "header",
         tag("p", badge(standing.capitalize()), " ", _MEANINGS[standing], id="status"),
@@ -76,10 +71,10 @@ def cautions(outcome: Outcome) -> Blocks:
     if counts := violation_counts(record):
         rows, left_out = violation_rows(outcome, MOST_VIOLATIONS, width=60)
         yield tag("p.binding", " ".join(counts))
-        yield table([["Groups", "Nodes", "Leaves"], *rows])
+        yield table([VIOLATION_HEADER, *rows])
         yield _rest(left_out, "placement.violations")
-    unjudged = () if record.approval else record.unjudged  # its load test has judged them since
-    listed = [*(f"Unjudged: {each.message}" for each in unjudged), *record.warnings[:MOST_WARNINGS]]
+    listed = [f"Unjudged: {each.message}" for each in decision.unjudged(record)]
+    listed += record.warnings[:MOST_WARNINGS]
     if listed:
         yield bullets(listed)
         yield _rest(len(record.warnings) - MOST_WARNINGS, "warnings")
@@ -110,10 +105,10 @@ def assumptions(record: PlanRecord) -> Blocks:
             badge("measured" if source == "measured" else "assumed"),
             f"Default: {basis}" if source == "default" else basis,
         ]
-        for key, value, source, basis in assumed.figures(given)
+        for key, value, source, basis in assumed.rows(given)
     ]
     yield bullets(assumed.inputs(given))
-    yield table([["Item", "Value", "Source", "Basis"], *rows])
+    yield table([assumed.HEADER, *rows])
     if left := assumed.unmeasured(record):
         yield tag("h3", "Still to be measured")
         yield bullets([tag("b", f"{what.capitalize()}:"), f" {how}."] for what, how in left)
