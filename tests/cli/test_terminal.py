@@ -13,6 +13,8 @@ from stored_plans import SERVE, TRAIN, run, write_plan
 
 from rankplan.cli import output, progress
 from rankplan.cli.progress import Progress
+from rankplan.report.findings import findings_lines
+from rankplan.spec.findings import Finding
 
 END = "\0"
 
@@ -105,6 +107,12 @@ def test_an_error_wraps_on_a_terminal_around_paths_and_commands():
     with standard_error(False) as until:
         output.complain(message * 3)
         assert until(END) == message * 3 + "\n"
+
+
+def test_a_path_longer_than_a_line_stays_whole():
+    path = "/scratch" + "/a-long-folder" * 8
+    finding = Finding(code="odd", severity="fault", message=f"The script reads {path} twice.")
+    assert f"  {path}" in [line.text for line in findings_lines([finding], 80)]
 
 
 @pytest.mark.parametrize("work", [SERVE, TRAIN])

@@ -156,6 +156,20 @@ def test_thousands_of_nodes_with_no_switch_fold_too(opened):
         assert "node8999, GPU 0" in page.inner_text("#pointed")
 
 
+@pytest.mark.parametrize("form", ["gke-research-pool-a3-highgpu-{}", "ip-10-0-1-{}.ec2.internal"])
+def test_long_names_are_told_apart_on_a_phone(opened, tmp_path, form):
+    names = [form.format(at) for at in range(10, 14)]
+    cluster = {"fabric": write_fabric(tmp_path, {"leaf": names}), "gpu": "h100-sxm"}
+    job = {"model": SMALL_MODEL, "cluster": cluster | {"gpus_per_node": 8}, "train": {}}
+    with opened(job, viewport={"width": 375, "height": 800}, has_touch=True) as page:
+        labels = page.locator(".name")
+        assert len(set(labels.all_inner_texts())) == len(names)
+        assert labels.evaluate_all("all => all.every(it => it.scrollWidth <= it.clientWidth)")
+        assert page.locator("#links .bar").first.bounding_box()["width"] > 150
+        cell(page, 9).tap()
+        assert "Rank 9" in page.inner_text("#pointed")
+
+
 def test_users_text_stays_text(opened, tmp_path):
     node = {"name": "n0", "switches": [HOSTILE], "nvlink_domain": HOSTILE}
     (saved := tmp_path / "c.json").write_text(

@@ -45,7 +45,7 @@ def test_text_and_attributes_are_escaped():
 
 
 @pytest.mark.parametrize(
-    ("stages", "chunks", "rounds"), itertools.product((2, 3, 8), (1, 2, 5), (1, 3))
+    ("stages", "chunks", "rounds"), [*itertools.product((2, 3, 8), (1, 2, 5), (1, 3))]
 )
 def test_a_schedule_has_the_published_bubble(stages, chunks, rounds):
     """(p - 1) / (v m) of the busy time: Narayanan et al., arXiv:2104.04473."""
@@ -59,6 +59,20 @@ def test_a_schedule_has_the_published_bubble(stages, chunks, rounds):
 def test_a_serving_pipeline_only_runs_forward():
     ends = end_times(Pipeline(4, 1, 8, backward=0))
     assert (len(ends), max(ends.values())) == (4 * 8, 8 + 4 - 1)
+
+
+def test_a_deep_pipeline_is_drawn_with_about_its_own_bubble():
+    job = {"model": SMALL_MODEL | {"layers": 40}, "cluster": "5x dgx-h100"}
+    layout = SETTINGS | {"tp": 1, "cp": 1, "pp": 40}
+    page = report_html(plan_outcome(job | {"train": {"global_batch": 160}, "layout": layout}))
+    drawn = int(re.search(r"makes its bubble (\d+)%", page)[1])
+    assert drawn == pytest.approx(100 * 39 / (160 + 39), abs=1)
+
+
+def test_an_assumed_pcie_link_is_listed_once():
+    cluster = {"nodes": 1, "gpus_per_node": 16, "gpu": "a100-40gb"}
+    page = report_html(plan_outcome(JOB | {"cluster": cluster, "serve": {}}))
+    assert re.findall("<code>([^<]*pcie)<", page) == ["cluster.links.pcie"]
 
 
 def test_the_file_stays_under_2_mb_at_16384_gpus(pipelines):

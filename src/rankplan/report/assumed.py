@@ -8,7 +8,7 @@ from rankplan.units import BITS_PER_BYTE
 HEADER = ("Item", "Value", "Source", "Basis")
 
 _NOT_STATED = "not stated"
-_LINK_KEYS = ("intra_node", "inter_node")  # those that a job can set
+_LINK_KEYS = ("intra_node", "pcie", "inter_node")  # those that a job can set
 
 
 def rows(given: Assumptions) -> list[tuple[str, str, str, str]]:

@@ -11,6 +11,7 @@ from rankplan.spec.plan import LinkLoad, PlanRecord, ServingCandidate, TrainingC
 from rankplan.units import MS
 
 _COMPARED = ("plan", "host_name", "topology_sort")
+_INSIDE_A_NODE = ("nvlink", "pcie")
 _LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "nic": "NIC", "uplink0": "Leaf uplink"}
 
 
@@ -72,6 +73,10 @@ def _link_name(kind: str) -> str:
     return _LINKS.get(kind) or f"Uplink, tier {int(kind.removeprefix('uplink')) + 1}"
 
 
+def _size(gb: float) -> str:
+    return f"{figure(gb)} GB" if gb >= 0.1 else f"{figure(gb * 1000)} MB"
+
+
 def _link_bars(
     loads: Mapping[str, Sequence[LinkLoad]], limits: Mapping[str, str], unit_s: float
 ) -> Markup:
@@ -79,16 +84,16 @@ def _link_bars(
     found = {(order, each.kind): each for order in _COMPARED for each in loads[order]}
     longest_s = max(each.busy_s for each in found.values()) or 1
     unit, groups = "ms" if unit_s == MS else "s", []
-    for kind in sorted({kind for _, kind in found}, key=lambda k: (k not in ("nvlink", "pcie"), k)):
+    for kind in sorted({kind for _, kind in found}, key=lambda k: (k not in _INSIDE_A_NODE, k)):
         rows = [tag("tr", tag("th.link", _link_name(kind), colspan=3, scope="rowgroup"))]
         for order in _COMPARED:
             if (load := found.get((order, kind))) is None:
                 rows.append(_bar(worth.ORDERS[order], 0, "no traffic"))
                 continue
-            where = "" if kind in ("nvlink", "pcie") else f" on {load.link}"
+            where = "" if kind in _INSIDE_A_NODE else f" on {load.link}"
             amount = [
                 f"{figure(load.busy_s / unit_s)} {unit}",
-                tag("small", f"{figure(load.gb)} GB{where}"),
+                tag("small", _size(load.gb) + where),
                 [tag("strong.limit", "◀ bottleneck")] * (limits.get(order) == kind),
             ]
             rows.append(_bar(worth.ORDERS[order], load.busy_s / longest_s, amount, order))
@@ -113,7 +118,8 @@ def link_load(record: PlanRecord) -> Iterator[Markup]:
         yield _link_bars(loads, limits, MS)
     elif record.chosen:
         alone = record.chosen.layout.replica_gpus == 1
-        yield tag("p", "No rank sends to another." if alone else "The model's sizes are unknown.")
+        unknown = "No traffic can be estimated without the model's layers and hidden_size."
+        yield tag("p", "No rank sends to another." if alone else unknown)
     bottleneck = worth.bottleneck(placed)
     if remarks := [*[f"Bottleneck: {bottleneck}"] * bool(bottleneck), *worth.remarks(record)]:
         yield bullets(remarks)

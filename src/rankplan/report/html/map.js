@@ -50,8 +50,8 @@ function drawNode(node) {
     paintCell(cell, rank);
     return cell;
   });
-  const name = element("span", "name", node.name);
-  if (node.strays) name.append(element("strong", "limit", " ▲"));
+  const name = element("span", "name", labelOf(node.name));
+  if (node.strays) name.prepend(element("strong", "limit", "▲ "));
   name.title = node.name;
   return (node.view = element("div", "node", name, element("div", "gpus", ...gpus)));
 }
@@ -223,7 +223,10 @@ for (const name of ["pointerover", "focusin"]) {
 }
 tree.addEventListener("pointerleave", () => show(pinnedRank));
 tree.addEventListener("click", (event) => {
-  if (rankAt(event) !== null) pinnedRank = rankAt(event) === pinnedRank ? null : rankAt(event);
+  const rank = rankAt(event);
+  if (rank === null) return;
+  pinnedRank = rank === pinnedRank ? null : rank;
+  show(rank); // a finger has left by now
 });
 tree.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];

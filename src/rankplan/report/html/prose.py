@@ -69,7 +69,7 @@ def _rest(count: int, key: str) -> Markup:
 def cautions(outcome: Outcome) -> Blocks:
     record = outcome.record
     if counts := violation_counts(record):
-        rows, left_out = violation_rows(outcome, MOST_VIOLATIONS, width=60)
+        rows, left_out = violation_rows(outcome, MOST_VIOLATIONS, width=120)
         yield tag("p.binding", " ".join(counts))
         yield table([VIOLATION_HEADER, *rows])
         yield _rest(left_out, "placement.violations")

@@ -4,6 +4,26 @@ const data = JSON.parse(document.getElementById("map-data").textContent);
 const { degrees, order, domainRanks } = data.ranks ?? {};
 const EXPERT_AXES = ["expert_tp", "ep", "expert_dp"];
 const STAGE_AXES = ["tp", "cp", "dp"];
+const MOST_IN_PART = 64; // a long list folds into parts, so that no click draws over a screen or two
+const LONGEST_LABEL = 14;
+
+/** How many characters at one end all the names share. `at` counts from that end. */
+function sharedLength(names, at) {
+  let length = 0;
+  const same = (name) => length < name.length && name.at(at(length)) === names[0].at(at(length));
+  while (names.length > 1 && names.every(same)) length++;
+  return length;
+}
+const sharedStart = sharedLength(data.names, (step) => step);
+const sharedEnd = sharedLength(data.names, (step) => -1 - step);
+
+/** Of a long name, the part that tells it from the others. */
+function labelOf(name) {
+  if (name.length <= LONGEST_LABEL) return name;
+  const end = Math.max(name.length - sharedEnd, LONGEST_LABEL);
+  const start = Math.min(sharedStart, end - LONGEST_LABEL);
+  return (start ? "…" : "") + name.slice(start, end) + (end < name.length ? "…" : "");
+}
 
 const nodes = data.names.map((name, at) => {
   const [switches, domain, free] = data.kinds[data.kindOfNode[at]];
@@ -93,16 +113,14 @@ function buildTree() {
     }, root);
     node.parent.own.push(node);
   }
-  // A long list folds into parts, so that no click draws more than a screen or two.
-  const MOST = 64;
   function finish(above) {
     above.branches = [...above.branches.values()].sort((a, b) => byName(a.name, b.name));
     above.branches.forEach(finish);
     for (const key of ["own", "branches"]) {
-      while (above[key].length > 2 * MOST) {
+      while (above[key].length > 2 * MOST_IN_PART) {
         const members = above[key].splice(0);
-        for (let at = 0; at < members.length; at += MOST) {
-          const some = members.slice(at, at + MOST);
+        for (let at = 0; at < members.length; at += MOST_IN_PART) {
+          const some = members.slice(at, at + MOST_IN_PART);
           const part = { ...branch("", above), branches: [], [key]: some };
           part.nodes = some.flatMap((each) => each.nodes ?? [each]);
           part.name = `${some[0].name.split(" to ")[0]} to ${some.at(-1).name.split(" to ").at(-1)}`;

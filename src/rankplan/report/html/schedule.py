@@ -10,7 +10,9 @@ from rankplan.report.html.markup import tag
 from rankplan.spec.job import Serving
 from rankplan.spec.plan import Outcome, TrainingCandidate
 
-MOST_PASSES = 2048  # that are drawn; a larger pipeline is drawn with fewer chunks, then stages
+# A larger pipeline is drawn with fewer stages, then chunks, then micro-batches.
+MOST_STAGES = 32
+MOST_PASSES = 2 * MOST_STAGES**2
 WIDTH, MARGIN = 1100, 64
 
 
@@ -68,10 +70,12 @@ def end_times(pipeline: Pipeline) -> dict[Pass, int]:
 
 
 def _drawable(real: Pipeline) -> Pipeline:
-    """More micro-batches only lengthen the middle."""
-    stages = min(real.stages, int((MOST_PASSES / 2) ** 0.5))
-    chunks = min(real.chunks, max(MOST_PASSES // (2 * stages**2), 1))
-    rounds = min(max(24 // (stages * chunks), 2), MOST_PASSES // (2 * stages**2))
+    """More micro-batches only lengthen the middle. A round has as many as there are stages."""
+    # Where stages must go, half as many leave room for four rounds, and so for a truer bubble.
+    stages = real.stages if real.stages <= MOST_STAGES else MOST_STAGES // 2
+    room = MOST_PASSES // (2 * stages**2)
+    chunks = min(real.chunks, room)
+    rounds = min(max(24 // (stages * chunks), 4 // chunks, 2), room)
     micro_batches = min(real.micro_batches, rounds * stages)
     if chunks > 1:
         micro_batches = max(micro_batches // stages, 1) * stages
@@ -140,4 +144,5 @@ def pipeline(outcome: Outcome) -> Iterator[Markup]:
     ends = end_times(drawn := _drawable(real))
     kinds = ("forward", "backward", "bubble") if real.backward else ("forward", "bubble")
     key = tag("p.key", (tag("span", tag(f"i.{kind}"), kind) for kind in kinds))
-    yield tag("figure", key, _drawing(drawn, ends), tag("figcaption", _caption(real, drawn, ends)))
+    drawing = tag("div.scroll", _drawing(drawn, ends), tabindex=0)
+    yield tag("figure", key, drawing, tag("figcaption", _caption(real, drawn, ends)))
