@@ -178,10 +178,10 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
         policy=policy or "boundaries",
         launch=launch,
         defaults=defaults + assumed + taken + launch_defaults,
-        warnings=model.notes
+        warnings=context_warnings(workload, model)
         + hardware.cluster.warnings
-        + context_warnings(workload, model)
-        + command_warnings(launch),
+        + command_warnings(launch)
+        + model.notes,
     )
     return _with_measurements(resolved, job, folders["serve"])
 

@@ -27,18 +27,54 @@ def list_nodes(
         cluster, notes = _with_strangers(cluster, names)
     else:
         cluster, notes = _inline(sources, count, names)
+    _refuse_excluded_hosts(section, cluster)
     free, busy_notes = _free(cluster, names)
-    return cluster, free, notes + busy_notes
+    return cluster, _without(cluster, free, section), notes + busy_notes
 
 
-def with_nvlink_domains(cluster: Cluster, nodes_per_domain: int) -> Cluster:
-    """The cluster with each run of consecutive nodes made one NVLink domain."""
-    domains = [f"nvl{number}" for number in range(len(cluster.nodes) // nodes_per_domain + 1)]
-    nodes = [
-        Node(node.name, node.type, node.switches, domains[at // nodes_per_domain], node.available)
-        for at, node in enumerate(cluster.nodes)
-    ]
-    return replace(cluster, nodes=tuple(nodes))
+def _expanded(hostlists: str | tuple[str, ...], place: str) -> list[str]:
+    try:
+        return list(dict.fromkeys(expand(",".join(as_tuple(hostlists)))))
+    except InputError as error:
+        raise error.within(place=place) from None
+
+
+def named_nodes(cluster: Cluster, hostlists: str | tuple[str, ...], place: str) -> list[str]:
+    """Every name must be one of the cluster's."""
+    names, known = _expanded(hostlists, place), {node.name for node in cluster.nodes}
+    if strangers := [name for name in names if name not in known]:
+        raise InputError(
+            f"{some_hosts(strangers)}: not among the cluster's {counted(len(known), 'node')}",
+            place=place,
+            remedy=f"Name nodes as the cluster does, such as {cluster.nodes[0].name}.",
+        )
+    return names
+
+
+def _refuse_excluded_hosts(section: ClusterSection, cluster: Cluster) -> None:
+    """`exclude` sounds like Slurm's, and a plan on drained nodes must not come of that."""
+    known = {node.name for node in cluster.nodes} if section.exclude else set()
+    for pattern in as_tuple(section.exclude):
+        try:
+            hosts = [name for name in expand(pattern) if name in known]
+        except InputError:
+            continue
+        if hosts:
+            raise InputError(
+                f"it leaves out InfiniBand adapters and switches, not nodes ({some_hosts(hosts)})",
+                place="cluster.exclude",
+                remedy="List those nodes under cluster.unavailable.",
+            )
+
+
+def _without(cluster: Cluster, free: Sequence[int], section: ClusterSection) -> Sequence[int]:
+    if section.unavailable is None:
+        return free
+    place = "cluster.unavailable"
+    drained = set(named_nodes(cluster, section.unavailable, place))
+    if left := [at for at in free if cluster.nodes[at].name not in drained]:
+        return left
+    raise InputError("no node is left free", place=place, remedy="List fewer nodes.")
 
 
 def _stated_count(section: ClusterSection, sources: Sources) -> int | None:
@@ -68,10 +104,7 @@ def _stated_count(section: ClusterSection, sources: Sources) -> int | None:
 def _available_names(section: ClusterSection) -> list[str] | None:
     if section.available is None:
         return None
-    try:
-        names = list(dict.fromkeys(expand(",".join(as_tuple(section.available)))))
-    except InputError as error:
-        raise error.within(place="cluster.available") from None
+    names = _expanded(section.available, "cluster.available")
     if not 1 <= len(names) <= MAX_NODES:
         raise InputError(
             f"the hostlist names {counted(len(names), 'node')}",

@@ -13,9 +13,10 @@ from rankplan.readers.hardware.interior import resolve_interior
 from rankplan.readers.hardware.kinds import keep_alike, main_type, other_kinds, product_mismatch
 from rankplan.readers.hardware.links import line_rate_gbps
 from rankplan.readers.hardware.measurements import measured_oversubscription, with_measurements
-from rankplan.readers.hardware.nodes import list_nodes, with_nvlink_domains
+from rankplan.readers.hardware.nodes import list_nodes
 from rankplan.readers.hardware.notes import Notes
 from rankplan.readers.hardware.partly_free import free_nodes, listed_gpus
+from rankplan.readers.hardware.racks import with_racks
 from rankplan.readers.hardware.readings import Machine
 from rankplan.readers.hardware.section import ClusterSection, GpuSection, LinksSection
 from rankplan.readers.hardware.sources import Sources, read_sources
@@ -67,9 +68,10 @@ def _assemble(section: ClusterSection, sources: Sources) -> tuple[Hardware, Note
     others = other_kinds(cluster, [each.node for each in nodes], kind, choice) if mix else []
     figures = weakest([figures, *_figures_of_others(section, others, per_node, system)])
     figures = _as_measured(figures, section, sources, choice, per_node)
-    domain_notes: Notes = ()
-    if figures.has_nvlink:
-        cluster, domain_notes = _rack_domains(cluster, sources, choice, per_node)
+    rack_gpus = choice.entry.nvlink_gpus * figures.has_nvlink
+    rack_nodes = max(rack_gpus // max(choice.entry.gpus_per_node, per_node), 1)
+    inline = not sources.cluster.nodes
+    cluster, domain_notes = with_racks(cluster, section, choice, rack_nodes, inline=inline)
     ratios, ratio_notes = _oversubscription(section, sources)
     name = figures.gpu.name if figures.gpu.name in gpus() else f"GPUs ({figures.gpu.name})"
     hardware = Hardware(
@@ -122,25 +124,6 @@ def _with_counted_rate(section: ClusterSection, fabric: Cluster) -> tuple[Cluste
         return section, ()
     note = Default("cluster.network_gbps_per_node", f"{gbps:g}", _COUNTED)
     return replace(section, network_gbps_per_node=gbps), (note,)
-
-
-def _rack_domains(
-    cluster: Cluster, sources: Sources, choice: GpuChoice, per_node: int
-) -> tuple[Cluster, Notes]:
-    """NVLink domains for a GPU whose NVLink spans nodes. Real nodes are never guessed into one."""
-    entry = choice.entry
-    size = entry.nvlink_gpus // max(entry.gpus_per_node, per_node)
-    if size < 2 or len(cluster.nodes) < 2 or any(node.nvlink_domain for node in cluster.nodes):
-        return cluster, ()
-    if sources.cluster.nodes:
-        return cluster, (
-            f"The fabric does not say which {choice.gpu.name} nodes share an NVLink domain, "
-            "so NVLink is taken to end at each node.",
-        )
-    why = f"consecutive nodes fill each NVL{entry.nvlink_gpus} rack"
-    return with_nvlink_domains(cluster, size), (
-        Default("cluster.fabric", f"NVLink domains of {size} nodes", why),
-    )
 
 
 def _oversubscription(section: ClusterSection, sources: Sources) -> tuple[tuple[float, ...], Notes]:

@@ -100,6 +100,13 @@ class ClusterSection(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     available: Annotated[
         _Texts | None, Meta(description="The free nodes, as a hostlist. All of them by default.")
     ] = None
+    unavailable: Annotated[
+        _Texts | None, Meta(description="Nodes that the job may not use, as a hostlist.")
+    ] = None
+    nvlink_domains: Annotated[
+        _Texts | None,
+        Meta(description="Where NVLink spans nodes: leaves, none, or a hostlist for each rack."),
+    ] = None
     free_gpus: Annotated[
         dict[str, _Text | tuple[_GpuIndex, ...]] | None,
         Meta(description="Partly free nodes: {hostlist: GPU indices}, such as 4-7 or [4, 5]."),

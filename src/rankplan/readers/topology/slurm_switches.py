@@ -14,6 +14,11 @@ from rankplan.spec.cluster import Cluster
 
 _NAME = re.compile(r"[^\s,\[\]]{1,253}")
 
+# Sites use blocks for NVLink racks and for plain leaf switches alike.
+BLOCKS_NOTE = (
+    "Blocks are read as leaf switches: the file does not say that NVLink joins their nodes."
+)
+
 
 def too_many_switches(line: Statement) -> InputError:
     return line.error(
@@ -127,6 +132,4 @@ def run_name(first: str, last: str, size: int) -> str:
 
 def block_cluster(blocks: Sequence[Switch], paths: Mapping[str, tuple[str, ...]]) -> Cluster:
     cluster = leaf_cluster(blocks, paths)
-    # Sites use blocks for NVLink racks and for plain leaf switches alike.
-    note = "Blocks are read as leaf switches: the file does not say that NVLink joins their nodes."
-    return replace(cluster, slurm_blocks=True, warnings=(*cluster.warnings, note))
+    return replace(cluster, slurm_blocks=True, warnings=(*cluster.warnings, BLOCKS_NOTE))
