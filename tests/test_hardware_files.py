@@ -5,6 +5,7 @@ import pytest
 
 from rankplan.errors import InputError
 from rankplan.readers.hardware import ClusterSection, resolve_hardware
+from rankplan.readers.job import read_job
 from rankplan.spec.cluster import Cluster, GpuSlot, Node, NodeType
 
 TREE = """\
@@ -146,3 +147,49 @@ def test_nvlink_that_the_gpu_cannot_have_gets_a_warning(resolve, gpu, islands, w
     hardware, _ = resolve(Cluster(node_types=(kind(4, islands),)), node="described", gpu=gpu)
     found = [each for each in hardware.cluster.warnings if "NVLink" in each]
     assert [words in each for each in found] == [True] * bool(words)
+
+
+@pytest.fixture
+def racks(tmp_path):
+    """Two blocks of GB200 nodes, and the domain of each node under more keys."""
+    (path := tmp_path / "racks.conf").write_text(
+        "BlockName=r1 Nodes=a[1-3]\nBlockName=r2 Nodes=b[1-2]\nBlockSizes=2\n"
+    )
+    usual = {"fabric": str(path), "gpu": "gb200"}
+    return lambda **keys: read_job({"model": "gpt2", "serve": {}, "cluster": usual | keys})
+
+
+@pytest.mark.parametrize(
+    ("keys", "domains"),
+    [
+        ({}, ["r1", "r1", "r1", "r2", "r2"]),
+        ({"gpu": "h100-sxm"}, [None] * 5),
+        ({"nvlink_domains": "none"}, [None] * 5),
+        ({"nvlink_domains": ["a[1-2]", "a3,b1"]}, ["nvl0", "nvl0", "nvl1", "nvl1", None]),
+    ],
+)
+def test_blocks_of_gb200_are_racks_unless_the_job_says_otherwise(racks, keys, domains):
+    job = racks(**keys)
+    assert [node.nvlink_domain for node in job.hardware.cluster.nodes] == domains
+    assert any(each.key == "cluster.nvlink_domains" for each in job.defaults) == (not keys)
+    assert any("Blocks are read" in each for each in job.warnings) == ("gpu" in keys)
+
+
+def test_unavailable_nodes_are_not_free(racks):
+    hardware = racks(unavailable="a[1-2],b2").hardware
+    assert [hardware.cluster.nodes[each.node].name for each in hardware.free] == ["a3", "b1"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"exclude": "a[1-2]"}, "cluster.exclude: .*under cluster.unavailable"),
+        ({"unavailable": "a9"}, "cluster.unavailable: a9: not among"),
+        ({"unavailable": "a[1-3],b[1-2]"}, "no node is left"),
+        ({"nvlink_domains": ["a[1-2]", "a2"]}, "a2: in two domains"),
+        ({"nvlink_domains": "leaves", "gpu": "h100-sxm"}, "3 nodes, and NVLink joins at most 1"),
+    ],
+)
+def test_lists_of_nodes_that_cannot_be_meant_are_refused(racks, keys, message):
+    with pytest.raises(InputError, match=message):
+        racks(**keys)

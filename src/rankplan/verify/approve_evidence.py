@@ -91,8 +91,8 @@ def assumptions_stated(plan: Outcome) -> Criterion:
     if assumed := [n for n in used if links[n].source != "measured"]:
         faults.append(
             f"The bandwidth is assumed for {' and '.join(assumed)}. Run `rankplan probe` or "
-            "nccl-tests, cite the output in cluster.measurements, and plan again. A cited file that the "
-            "plan warns of may not count."
+            "nccl-tests, cite the output in cluster.measurements, and plan again. A cited file "
+            "that the plan warns of may not count."
         )
     if given.links != links:
         faults.append(f"assumptions.links is not as in the plan's job. {PLAN_AGAIN}")
