@@ -81,7 +81,7 @@ def test_where_gives_the_groups_of_megatrons_expert_grid(train):
     assert "Expert DP group 2 ranks (39,55)" in run("where", train, 39).stdout
 
 
-def test_the_probe_times_the_all_to_all_on_the_plans_ep_groups(train, serve):
+def test_the_probe_times_the_exchange_on_the_plans_ep_groups(train, serve):
     def groups(plan):
         outcome = read_plan(plan)
         trials = planned_of(outcome.job, outcome.placement).trials
@@ -90,7 +90,8 @@ def test_the_probe_times_the_all_to_all_on_the_plans_ep_groups(train, serve):
     trained = groups(train)
     assert trained["ep", "all_to_all"][1] == tuple(range(1, 16, 2))
     assert trained["expert_tp", "all_gather"][0] == (0, 1)
-    assert groups(serve)["ep", "all_to_all"] == (tuple(range(8)), tuple(range(8, 16)))
+    for operation in ("all_gather", "reduce_scatter"):  # the engines' default exchange
+        assert groups(serve)["ep", operation] == (tuple(range(8)), tuple(range(8, 16)))
 
 
 @pytest.mark.parametrize("name", ["train", "serve"])
