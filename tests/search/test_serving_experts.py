@@ -37,6 +37,21 @@ def test_a_latent_cache_is_copied_by_tp_and_shared_out_by_attention_dp():
         assert found["kv_cache_tokens"] == pytest.approx(each * 16 / tp)
 
 
+def test_a_request_must_fit_the_cache_of_one_attention_dp_rank():
+    def plan_for(tokens, reserve_gib):
+        return planned(JOB, layout=WIDE, serve={"input_tokens": tokens, "reserve_gib": reserve_gib})
+
+    short = plan_for(1000, 5)["candidates"][0]
+    assert short["tpot_ms"]
+    each = short["kv_cache_tokens"] // 16
+    plan = plan_for(each + 1, 5)
+    assert plan["candidates"][0]["tpot_ms"] is None
+    assert any(f"only {each:,} tokens on each attention DP" in line for line in plan["warnings"])
+    for tokens, offered in ((1000, True), (each + 1, False)):
+        kinds = {remedy["kind"] for remedy in plan_for(tokens, 40)["remedies"]}
+        assert ("reserve" in kinds) == offered
+
+
 def test_only_the_experts_of_gpt_oss_are_narrow():
     found = top(MIXTRAL, model="gpt-oss-120b", layout={"tp": 1, "pp": 1, "ep": 1})
     # The checkpoint is 60.8 GiB (arXiv:2508.10925, table 1), and the kernels pad it.

@@ -31,7 +31,7 @@ def join(blocks: Ints, count: int, levels: Sequence[Ints]) -> tuple[Ints, Ints]:
     if count == 1:
         return blocks, blocks[:0]
     low, high = blocks.min(axis=1), blocks.max(axis=1)
-    left, groups = np.arange(len(blocks)), []
+    left, groups = np.arange(len(blocks)), list[Ints]()
     for ids in levels:
         if groups and len(left) < count:
             break

@@ -69,6 +69,11 @@ def held_tokens(shape: Shape, context_tokens: Num, beyond_window: int = 0) -> Nu
     return held
 
 
+def request_room_tokens(cache_tokens: int, layout: Layout) -> int:
+    """The most of a replica's cache that one request can use: that of its attention DP rank."""
+    return cache_tokens // layout.attention_dp
+
+
 def _needed_tokens(shape: Shape, serving: Serving, gpu: Gpu) -> int:
     """One longest request at its peak, in whole blocks."""
     held = float(serving.longest_request_tokens)

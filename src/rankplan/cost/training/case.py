@@ -100,9 +100,10 @@ class Case(Value, frozen=True, kw_only=True):
 
     def shard_ranks(self, layouts: Layouts) -> Num:
         """As `Layout.shard_ranks`."""
-        peers = layouts.dp * layouts.cp
-        in_node = np.maximum(self.gpus_per_node // layouts.tp, 1)
-        return np.gcd(peers, in_node, out=peers, where=layouts.hybrid_sharding)
+        peers, hybrid = layouts.dp * layouts.cp, np.flatnonzero(layouts.hybrid_sharding)
+        in_node = np.broadcast_to(self.gpus_per_node, peers.shape)[hybrid] // layouts.tp[hybrid]
+        peers[hybrid] = np.gcd(peers[hybrid], np.maximum(in_node, 1))
+        return peers
 
     def micro_batches(self, layouts: Layouts) -> Num:
         return np.ceil(self.training.global_batch / (layouts.dp * layouts.micro_batch))

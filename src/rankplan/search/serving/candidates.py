@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rankplan.cost.serving import floor
-from rankplan.cost.serving.memory import ReplicaMemory, replica_memory
+from rankplan.cost.serving.memory import ReplicaMemory, replica_memory, request_room_tokens
 from rankplan.search.common import Site, domain_of, gpu_budget
 from rankplan.search.serving import latency, measured, reasons, sizing
 from rankplan.search.serving.grids import grids
@@ -96,11 +96,11 @@ def _with_reasons(figures: ServingCandidate, *more: Reason) -> ServingCandidate:
     return replace(figures, passes=not found, reasons=found)
 
 
-def _holds_longest(serving: Serving, memory: ReplicaMemory) -> bool:
+def _holds_longest(serving: Serving, layout: Layout, memory: ReplicaMemory) -> bool:
     """A reserve that the user gives decides `fits`, and then says nothing of the cache."""
     if serving.reserve_gib is None or memory.cache_tokens is None:
         return memory.fits
-    return memory.cache_tokens >= serving.longest_request_tokens
+    return request_room_tokens(memory.cache_tokens, layout) >= serving.longest_request_tokens
 
 
 def _without_cp(layout: Layout) -> Layout:
@@ -118,7 +118,7 @@ def _context_needs_cp(job: Job, serving: Serving, shaped: Shaped) -> bool:
     memory, deadline_ms = _memory(job, serving, plain), serving.objective.ttft_ms
     if not memory.cache_tokens:
         return False
-    if not _holds_longest(serving, memory):
+    if not _holds_longest(serving, plain.layout, memory):
         return True
     curve = latency.curve_of(job, serving, plain, memory) if deadline_ms else None
     return bool(curve and deadline_ms and curve.ttft_ms[0] > deadline_ms)

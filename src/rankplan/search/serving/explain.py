@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from rankplan.cost.serving.memory import request_room_tokens
 from rankplan.plural import counted
 from rankplan.search.serving.candidates import Judged
 from rankplan.search.serving.latency import unknown_inputs
@@ -194,6 +195,15 @@ def unjudged(job: Job, serving: Serving, shown: ServingCandidate) -> tuple[Reaso
     return tuple(found)
 
 
+def _small_cache(chosen: ServingCandidate, serving: Serving) -> Iterator[str]:
+    if serving.reserve_gib is None or chosen.kv_cache_tokens is None:
+        return
+    tokens = request_room_tokens(chosen.kv_cache_tokens, chosen.layout)
+    if tokens < serving.mean_request_tokens:
+        on = " on each attention DP rank" * (chosen.layout.attention_dp > 1)
+        yield f"The weights fit the given reserve, but leave a cache of only {tokens:,} tokens{on}."
+
+
 def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
     chosen, curve = judged.candidate, judged.curve
     if judged.shaped.experts_cross:
@@ -202,10 +212,7 @@ def doubts(judged: Judged, serving: Serving) -> Iterator[str]:
             "every expert layer waits twice for the network. The estimates include that."
         )
     if curve is None:
-        tokens = chosen.kv_cache_tokens
-        request = serving.mean_request_tokens
-        if serving.reserve_gib is not None and tokens is not None and tokens < request:
-            yield f"The weights fit the given reserve, but leave a cache of only {tokens:,} tokens."
+        yield from _small_cache(chosen, serving)
         return
     running = int(curve.concurrency[-1]) * chosen.replicas
     if serving.concurrency and serving.concurrency > running:

@@ -5,14 +5,18 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from rankplan.catalog import data_file
 from rankplan.cost.serving.load import at_concurrency, most_concurrency
-from rankplan.cost.serving.memory import ReplicaMemory
-from rankplan.cost.serving.replica import Replica, constants_of
+from rankplan.cost.serving.memory import ReplicaMemory, request_room_tokens
+from rankplan.cost.serving.replica import Links, Replica, constants_of
 from rankplan.cost.serving.weights import stored_as
-from rankplan.search.serving.shapes import Shaped, links_of
+from rankplan.search.serving.shapes import Shaped, links_of, with_replicas
+from rankplan.spec.hardware import Gpu
 from rankplan.spec.job import Job, Objective, Serving
+from rankplan.spec.layout import Layout
+from rankplan.spec.model import Model
 from rankplan.spec.placement import Floats
 from rankplan.spec.plan import Range, ServingCandidate
 from rankplan.spec.value import Value
@@ -20,6 +24,7 @@ from rankplan.units import MS
 
 EVERY_CONCURRENCY_UP_TO = 256
 STEP_BEYOND = 1.01
+CURVES_KEPT = 512  # remedies plan the same replicas again and again
 
 
 class ServingErrors(Value, frozen=True, kw_only=True):
@@ -98,25 +103,21 @@ def _within(objective: Objective, ttft_ms: Floats, tpot_ms: Floats) -> int:
     return int(missed.argmax()) if missed.any() else len(missed)
 
 
-def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) -> Curve | None:
-    """None where the input cannot tell, or the cache holds no request."""
-    shape, gpu, cache_tokens = job.model.shape, job.hardware.gpu, memory.cache_tokens
-    if shape is None or unknown_inputs(job) or not cache_tokens:
-        return None
-    if shaped.layout.dp % shaped.layout.attention_dp:  # there is no such replica
-        return None
-    holds_longest = memory.fits and serving.reserve_gib is None
-    if not holds_longest and cache_tokens < serving.mean_request_tokens:
-        return None
+@functools.lru_cache(maxsize=CURVES_KEPT)
+def _curve(
+    model: Model, serving: Serving, layout: Layout, where: tuple[Gpu, Links], cache_tokens: int
+) -> Curve:
+    assert model.shape is not None
+    gpu, links = where
     replica = Replica(
-        shape=shape,
+        shape=model.shape,
         serving=serving,
-        layout=shaped.layout,
+        layout=layout,
         gpu=gpu,
-        links=links_of(job.hardware, shaped),
+        links=links,
         cache_tokens=cache_tokens,
         constants=constants_of(gpu, serving),
-        experts_only=stored_as(job.model, serving.precision).experts_only,
+        experts_only=stored_as(model, serving.precision).experts_only,
     )
     concurrency = _concurrencies(max(int(most_concurrency(replica)), 1))
     load = at_concurrency(replica, concurrency)
@@ -129,6 +130,23 @@ def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) 
         requests_per_s=np.asarray(load.requests_per_s),
         within=_within(serving.objective, ttft_ms, tpot_ms),
     )
+
+
+def curve_of(job: Job, serving: Serving, shaped: Shaped, memory: ReplicaMemory) -> Curve | None:
+    """None where the input cannot tell, or the cache holds no request."""
+    layout, cache_tokens = shaped.layout, memory.cache_tokens
+    if unknown_inputs(job) or not cache_tokens:
+        return None
+    if layout.dp % layout.attention_dp:  # there is no such replica
+        return None
+    holds_longest = memory.fits and serving.reserve_gib is None
+    holds_mean = request_room_tokens(cache_tokens, layout) >= serving.mean_request_tokens
+    if not (holds_longest or holds_mean):
+        return None
+    # The size of the deployment and its load pick a point on the curve, and do not shape it.
+    alone = replace(serving, gpus=None, concurrency=None, requests_per_s=None)
+    where = job.hardware.gpu, links_of(job.hardware, shaped)
+    return _curve(job.model, alone, with_replicas(layout, 1), where, cache_tokens)
 
 
 def _at_concurrency(curve: Curve, replicas: int, concurrency: int) -> Point:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from rankplan.cost.serving.memory import request_room_tokens
 from rankplan.plural import counted
 from rankplan.search import remedies
 from rankplan.search.common import Site, site_of
@@ -41,7 +42,8 @@ def _reserves(job: Job, serving: Serving, candidates: Candidates) -> Iterator[Ch
     too_large = [  # a lower reserve makes no cache larger
         each
         for each in _failing_only(candidates, "does_not_fit")
-        if each.kv_cache_tokens is None or each.kv_cache_tokens >= longest
+        if each.kv_cache_tokens is None
+        or request_room_tokens(each.kv_cache_tokens, each.layout) >= longest
     ]
     for gib in sorted({-round_up(c.weight_gib_per_gpu - memory_gib, 1) for c in too_large})[::-1]:
         if gib > 0:

@@ -8,6 +8,7 @@ from rankplan.search.training.expert_rules import expert_rules
 from rankplan.search.training.rule import Rule
 from rankplan.spec.frameworks import rank_order
 from rankplan.spec.layout import AXES, RECOMPUTES
+from rankplan.spec.placement import Bools, Ints
 
 _WITHOUT_FP8 = ("volta", "ampere")
 
@@ -107,15 +108,20 @@ def _schedule_rules(case: Case, layouts: Layouts) -> list[Rule]:
     ]
 
 
+def _among(column: Ints, allowed: tuple[int, ...]) -> Bools:
+    """As `np.isin`, and several times quicker for so few values."""
+    return np.asarray(np.any([column == each for each in allowed], axis=0))
+
+
 def _sharding_rules(case: Case, layouts: Layouts) -> list[Rule]:
     framework, name = case.framework, case.training.framework
     reordered = rank_order(case.training) != framework.order
-    has_zero = np.isin(layouts.zero, framework.zero_stages)
+    has_zero = _among(layouts.zero, framework.zero_stages)
     hybrid = layouts.hybrid_sharding & framework.hybrid_sharding
     return [
         Rule(~has_zero, f"{name} has no ZeRO {{zero}}."),
         Rule(
-            has_zero & (layouts.pp > 1) & ~np.isin(layouts.zero, framework.zero_stages_with_pp),
+            has_zero & (layouts.pp > 1) & ~_among(layouts.zero, framework.zero_stages_with_pp),
             f"{name} cannot join ZeRO {{zero}} with a pipeline.",
         ),
         Rule(

@@ -6,6 +6,7 @@ import numpy as np
 
 from rankplan.cost.training.case import Case
 from rankplan.cost.training.memory import memory_gib, usable_gib
+from rankplan.place.pool import runs
 from rankplan.place.seating import tp_stays_on_nvlink
 from rankplan.search.common import Site
 from rankplan.search.training.rule import Rule
@@ -55,7 +56,7 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
 
 def _offered(case: Case, space: Space) -> tuple[Space, int, list[Rule]]:
     """The rows that start and a count of the rest, or else those nearest to it and their faults."""
-    starts = ~np.any([rule.broken for rule in start_rules(case, space.layouts)], axis=0)
+    starts = ~functools.reduce(np.logical_or, (r.broken for r in start_rules(case, space.layouts)))
     busy = busy_enough(space.layouts, starts)
     if starts.any():
         return space.take(busy & starts), int(np.sum(busy & ~starts)), []
@@ -93,8 +94,12 @@ def screen(job: Job, case: Case, site: Site) -> Screened:
 
 def first_of_each(groups: Ints, *keys: Floats | Ints | Bools) -> Ints:
     """For each group, the index of the entry that is least by `keys`, the first key first."""
-    order = np.lexsort((*reversed(keys), groups))
-    return order[np.r_[True, np.diff(groups[order]) != 0]]
+    left = np.argsort(groups, kind="stable")
+    for key in keys:
+        (index, total), values = runs(groups[left]), key[left]
+        starts = np.flatnonzero(index == 0)
+        left = left[values == np.minimum.reduceat(values, starts).repeat(total[starts])]
+    return left[np.flatnonzero(runs(groups[left])[0] == 0)]
 
 
 def contenders(screened: Screened) -> Ints:
