@@ -1,7 +1,7 @@
 """The frame of the cluster's map, and the data that map.js draws in it."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,18 +11,11 @@ from rankplan.report import worth
 from rankplan.report.diagram import failure_domains
 from rankplan.report.html.markup import bullets, table, tag
 from rankplan.spec.layout import AXES, EXPERT_AXES, GroupAxis, Layout
+from rankplan.spec.numbering import numbered
 from rankplan.spec.placement import Placement
 from rankplan.spec.plan import Outcome
 
 MOST_IDLE_NODES = 20_000  # more than these without a rank are counted, and not drawn
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-def _numbered(keys: Iterable[Key]) -> tuple[list[Key], list[int]]:
-    seen: dict[Key, int] = {}
-    numbers = [seen.setdefault(key, len(seen)) for key in keys]
-    return list(seen), numbers
 
 
 def _ranks(outcome: Outcome, placement: Placement) -> dict[str, Any]:
@@ -30,8 +23,8 @@ def _ranks(outcome: Outcome, placement: Placement) -> dict[str, Any]:
     layout, hosts, gpus = placement.layout, placement.host_of_rank, placement.gpu_of_rank
     starts = np.flatnonzero(np.r_[True, (np.diff(hosts) != 0) | (np.diff(gpus) != 1)])
     alike = {id(each): each for each in outcome.bindings}  # hosts that are alike share a tuple
-    kinds, numbers = _numbered(alike.values())
-    kind_of = dict(zip(alike, numbers, strict=True))
+    kinds, numbers = numbered(alike.values())
+    kind_of = dict(zip(alike, numbers.tolist(), strict=True))
     violations = outcome.record.placement.violations
     strays = {name for names in {each.nodes for each in violations} for name in names}
     if len(strays) == len(placement.hosts):  # a mark on every node would say nothing
@@ -59,14 +52,14 @@ def _data(outcome: Outcome) -> dict[str, Any]:
     drawn = np.r_[used, np.flatnonzero(idle)[:MOST_IDLE_NODES]].tolist()
     nodes = [hardware.cluster.nodes[at] for at in drawn]
     free = {each.node: each.gpus for each in hardware.free}
-    kinds, kind_of_node = _numbered(
+    kinds, kind_of_node = numbered(
         (node.switches, node.nvlink_domain, free.get(at, ()))
         for at, node in zip(drawn, nodes, strict=True)
     )
     return {
         "names": [node.name for node in nodes],
         "kinds": kinds,  # switches, NVLink domain and free GPUs
-        "kindOfNode": kind_of_node,
+        "kindOfNode": kind_of_node.tolist(),
         "gpus": sorted(gpu for island in hardware.islands for gpu in island),
         "ranks": _ranks(outcome, placement) if placement else None,
     }
