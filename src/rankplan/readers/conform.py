@@ -18,7 +18,7 @@ from msgspec import inspect as types
 from rankplan.errors import InputError
 from rankplan.readers.located import TRUTH_WORDS, KeyPath
 from rankplan.readers.models.section import MAX_PARAMETERS, MIN_PARAMETERS
-from rankplan.readers.wording import describe_type, show
+from rankplan.readers.wording import conversion, describe_type, show
 
 _LARGEST = 1e30
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]"
@@ -42,7 +42,12 @@ _OTHER_NAMES = {
     "seq_len": "sequence_length",
     "world_size": "gpus",
     "k8s": "kubernetes",
+    **dict.fromkeys(("prompt_tokens", "prompt_len", "input_len", "isl"), "input_tokens"),
+    **dict.fromkeys(("completion_tokens", "max_tokens", "output_len", "osl"), "output_tokens"),
+    **dict.fromkeys(("request_rate", "qps", "rps"), "requests_per_s"),
+    **dict.fromkeys(("name", "id", "path", "hub_id"), "config"),
 }
+_STATISTIC = r"p\d+|median|max|percentile"
 
 
 def conform(
@@ -125,7 +130,16 @@ class _Checker:
     def advise(self, key: str, known: list[str]) -> str:
         if ":" in key:
             return "Put a space after the colon."
-        if homes := list(_homes(key, self.root, ())):
+        words = key.split("_")
+        latency = next((word for word in words if word in ("ttft", "tpot")), None)
+        if latency and any(re.fullmatch(_STATISTIC, word) for word in words):
+            return (
+                "Objectives are means, and no percentile is predicted. Give the mean that you "
+                f"need as serve.objective.{latency}_ms, and read the percentiles off a load test."
+            )
+        if advice := conversion(key, known):
+            return advice
+        if _OTHER_NAMES.get(key) not in known and (homes := list(_homes(key, self.root, ()))):
             if close := difflib.get_close_matches(key, known, 1, cutoff=0.8):
                 return f"Did you mean {close[0]}?"
             return f"It belongs {' or '.join(homes)}: move it, or check the indentation."

@@ -56,14 +56,14 @@ def _laid_out(
             test, replicas=_replicas(test, given.dp if given else None, place) or test.replicas
         )
     pins = job.pins
-    if given is None and pins.tp is None:
+    if given is None and pins.tp is None and test.tp is None:
         raise InputError(
             f"{test.name} does not record its layout, and the job pins no TP",
             place=place,
             remedy="Write the entry as {file: ..., layout: {tp: 2, pp: 2}}, as it ran.",
         )
     stated = given or pins
-    tp, cp, pp = stated.tp or 1, stated.cp or 1, stated.pp or 1
+    tp, cp, pp = stated.tp or test.tp or 1, stated.cp or 1, stated.pp or test.pp or 1
     if (test.tp or tp, test.pp or pp) != (tp, pp):
         raise InputError(
             f"the degrees noted in {test.name} are not TP {tp} and PP {pp}",
@@ -76,7 +76,9 @@ def _laid_out(
         raise InputError(f"{test.name} notes EP {test.ep}, not {ep}", place=place, remedy=remedy)
     sparse = job.model.shape and job.model.shape.experts
     test = replace(test, tp=tp, cp=cp, pp=pp, ep=ep if sparse else None)
-    replicas = _replicas(test, stated.dp or pins.dp, place)
+    if given and given.dp not in (None, test.dp):  # a note may be of one server behind a router
+        test = replace(test, dp=None, noted=tuple(axis for axis in test.noted if axis != "dp"))
+    replicas = _replicas(test, test.dp or stated.dp or pins.dp, place)
     if replicas is None and serving.requests_per_s:
         raise InputError(
             f"{test.name} does not record how many replicas it loaded, and sizing needs that",

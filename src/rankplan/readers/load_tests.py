@@ -136,8 +136,9 @@ def _noted_degree(run: object, short: str, long: str) -> int | None:
 
 
 def _noted_layout(run: object) -> dict[str, Any]:
-    names = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
-    return {short: _noted_degree(run, short, long) for short, long in names.items()}
+    names = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "dp": "data"}
+    degrees = {short: _noted_degree(run, short, long) for short, long in names.items()}
+    return {**degrees, "noted": tuple(axis for axis, degree in degrees.items() if degree)}
 
 
 def _server_layout(run: object) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Values, names and types in the words of a message."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 
@@ -11,6 +12,16 @@ _KINDS = (
     (types.BoolType, "true or false"),
     (types.DictType, "a mapping of `key: value` pairs"),
     (types.CollectionType, "a list"),
+)
+# The unit that was written, the key's own, and how to get from one to the other.
+_CONVERSIONS = (
+    ("s|secs?|seconds", "ms", "milliseconds, so multiply seconds by 1,000"),
+    ("us", "ms", "milliseconds, so divide microseconds by 1,000"),
+    ("ms", "s", "seconds, so divide milliseconds by 1,000"),
+    ("ms", "us", "microseconds, so multiply milliseconds by 1,000"),
+    ("gb", "gib", "GiB, so divide GB by 1.074"),
+    ("mib", "gib", "GiB, so divide MiB by 1,024"),
+    ("gbps", "gb_s", "GB/s, so divide Gbit/s by 8"),
 )
 
 
@@ -40,6 +51,15 @@ def suggestion(text: str, known: Collection[str]) -> str:
     near = [name for name in known if wanted and wanted in name][:3]
     near = near or get_close_matches(wanted, known, n=1)
     return f"Did you mean {' or '.join(near)}?" if near else f"Known: {', '.join(known)}."
+
+
+def conversion(key: str, known: Collection[str]) -> str:
+    """Advice on a key that is a known one in another unit. Empty for any other."""
+    stem, _, unit = key.rpartition("_")
+    for written, own, how in _CONVERSIONS:
+        if f"{stem}_{own}" in known and re.fullmatch(written, unit):
+            return f"Did you mean {stem}_{own}? It is in {how}."
+    return ""
 
 
 def describe_type(choices: Sequence[types.Type]) -> str:

@@ -1,7 +1,9 @@
 """What the figures rest on, and what is still to be measured."""
 
-from rankplan.plural import listed
+from rankplan.plural import counted, listed
 from rankplan.report.words import figure
+from rankplan.spec.job import Objective
+from rankplan.spec.load_test import rate_to_test, survivors_load
 from rankplan.spec.plan import Assumptions, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import BITS_PER_BYTE
 
@@ -47,6 +49,7 @@ def inputs(given: Assumptions) -> list[str]:
         f"{', '.join(sizes)}.",
         f"{hardware}.",
         _workload(given),
+        *([_load(given), _objectives(given.objective)] if given.objective else []),
     ]
 
 
@@ -56,13 +59,52 @@ def _workload(given: Assumptions) -> str:
             f"Framework: {given.framework}; global batch {given.global_batch:,}, "
             f"sequence length {given.sequence_length:,}."
         )
-    lengths = given.input_context_distribution or {}
-    mix = listed([f"{int(tokens):,} ({share:.0%})" for tokens, share in lengths.items()], 6)
+    sides = {"input": given.input_context_distribution, "output": given.output_length_distribution}
+    mixes = "; ".join(f"{side} tokens {_mix(shares)}" for side, shares in sides.items() if shares)
     return (
         f"Engine: {given.engine}, version {given.engine_version or _NOT_STATED}, runtime "
-        f"{given.runtime_version or _NOT_STATED}; input tokens {mix}; "
-        f"decode batch {given.decode_batch}."
+        f"{given.runtime_version or _NOT_STATED}; {mixes}; decode batch {given.decode_batch}."
     )
+
+
+def _mix(lengths: dict[str, float]) -> str:
+    return listed([f"{int(tokens):,} ({share:.0%})" for tokens, share in lengths.items()], 6)
+
+
+def _load(given: Assumptions) -> str:
+    if given.requests_per_s:
+        lost = ", also with the worst node lost" if given.survive_node_loss else ""
+        return f"Load: a steady {given.requests_per_s:,g} requests/s{lost}."
+    if given.concurrency:
+        return f"Load: {counted(given.concurrency, 'request')} in flight."
+    return "Load: not stated, so the most that the cache, the engine and the objectives allow."
+
+
+def _objectives(objective: Objective) -> str:
+    forms = (
+        ("TTFT within {:,g} ms", objective.ttft_ms),
+        ("TPOT within {:,g} ms", objective.tpot_ms),
+        ("a collective floor below {:,g} ms", objective.collective_floor_ms),
+        ("{:,} or more replicas", objective.min_replicas),
+    )
+    stated = "; ".join(form.format(limit) for form, limit in forms if limit)
+    return f"Objectives: {stated or 'none'}. TTFT and TPOT are means, not percentiles."
+
+
+def load_to_test(record: PlanRecord) -> tuple[str, str]:
+    """Such as " at 28 requests/s", and why if that is above the job's rate. Either may be empty."""
+    given, chosen = record.assumptions, record.chosen
+    if chosen and given.concurrency:
+        return f" at concurrency {given.concurrency:,}", ""
+    if not (chosen and (rate := given.requests_per_s)):
+        return "", ""
+    left = replicas = chosen.layout.replicas
+    if given.survive_node_loss and (loss := record.placement.worst_loss.get("node")):
+        left = loss.replicas_left
+    if not left:
+        return "", ""
+    why = survivors_load(rate, replicas, left) if left < replicas else ""
+    return f" at {rate_to_test(rate, replicas, left)}", why
 
 
 def _unmeasured_figures(record: PlanRecord) -> list[str]:
@@ -87,7 +129,9 @@ def unmeasured(record: PlanRecord) -> list[tuple[str, str]]:
     if record.kind == "serve":
         what = "estimates" if record.frontier else "floor"
         why = f"a load test must replace the {what}, and until then no capacity is promised"
-        found.append(("latency under load", why))
+        load, raised = load_to_test(record)
+        why += f". Test every replica together at that rate, as {raised}" * bool(raised)
+        found.append((f"latency under load{load}", why))
     elif left := _unmeasured_figures(record):
         found.append((" and ".join(left), "give a short run of the job as train.measured_runs"))
     return found

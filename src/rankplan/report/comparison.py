@@ -4,10 +4,12 @@ from rankplan.plural import counted
 from rankplan.report.decision import settings
 from rankplan.report.words import between, figure, in_flight, rounded
 from rankplan.spec.layout import DEGREES, Layout, axis_name
-from rankplan.spec.plan import PlanRecord, Range, ServingCandidate, TrainingCandidate
+from rankplan.spec.plan import Assumptions, PlanRecord, Range, ServingCandidate, TrainingCandidate
 
 AnyCandidate = ServingCandidate | TrainingCandidate
 Table = tuple[list[list[str]], list[bool]]  # rows under a header, and which columns are figures
+
+NARROW_COLUMNS = 80
 
 
 def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
@@ -16,18 +18,35 @@ def comparison(record: PlanRecord, most: int, *, wide: bool) -> Table:
     loaded = _loaded(record)
     shown = _telling(record, most)
     names = _layout_columns([each.layout for each in shown], wide)
+    sizes = record.kind == "train" and len({each.layout.gpus for each in shown}) > 1
     rows = [
         {
             **name,
+            **({"GPUs": f"{each.layout.gpus:,}"} if sizes else {}),
             **_columns(each, wide, loaded),
-            "Verdict": _verdict(each, chosen, wide)
+            "Verdict": _verdict(each, chosen, wide, record.assumptions)
             + ", time measured" * (_timed(each) and not wide),
         }
         for name, each in zip(names, shown, strict=True)
     ]
+    if sizes and not wide:
+        rows = _narrowed(rows)
     header = list(rows[0]) if rows else ["Layout", "Verdict"]
     figures = [name not in ("Layout", "Settings", "Verdict") for name in header]
     return [header, *(list(row.values()) for row in rows)], figures
+
+
+def _narrowed(rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Where the GPUs' column leaves too little room, the verdict is cut short, then MFU goes."""
+
+    def width() -> int:
+        return sum(max(len(key), *(len(row[key]) for row in rows)) + 2 for key in rows[0]) - 2
+
+    if width() > NARROW_COLUMNS:
+        rows = [row | {"Verdict": row["Verdict"].replace(" to call", "")} for row in rows]
+    if width() > NARROW_COLUMNS:
+        rows = [{key: cell for key, cell in row.items() if key != "MFU"} for row in rows]
+    return rows
 
 
 def _layout_columns(layouts: list[Layout], wide: bool) -> list[dict[str, str]]:
@@ -42,7 +61,8 @@ def _layout_columns(layouts: list[Layout], wide: bool) -> list[dict[str, str]]:
 def legend(record: PlanRecord) -> str:
     text = "Figures are estimates, and memory is per GPU."
     if record.kind == "serve":
-        return text
+        lost = " They are with every node running; the rate is judged with the worst one lost."
+        return text + lost * bool(record.assumptions.survive_node_loss)
     if calibration := record.assumptions.calibration:
         text = (
             "Memory is per GPU. Figures are estimates unless marked as measured, with step times "
@@ -55,7 +75,7 @@ def search_extent(record: PlanRecord) -> str:
     text = f"{counted(record.layouts_searched, 'layout')} searched."
     stopped = sorted(record.rejected.items(), key=lambda item: -item[1])
     if stopped:
-        counts = ", ".join(f"{_fault(code)} ({number:,})" for code, number in stopped)
+        counts = ", ".join(f"{_fault(code, record.assumptions)} ({n:,})" for code, n in stopped)
         text += f" Reasons against them: {counts}."
     return text
 
@@ -161,7 +181,9 @@ def _columns(each: AnyCandidate, wide: bool, loaded: bool) -> dict[str, str]:
     }
 
 
-def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str:
+def _verdict(
+    each: AnyCandidate, chosen: AnyCandidate | None, wide: bool, given: Assumptions
+) -> str:
     if each is chosen:
         return "selected" if each.passes else "to be measured"
     if each.reasons:
@@ -170,7 +192,7 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
             return "Pipeline not measured. " * unmeasured + " ".join(
                 r.message for r in each.reasons
             )
-        return ", ".join(dict.fromkeys(_fault(reason.code) for reason in each.reasons))
+        return ", ".join(dict.fromkeys(_fault(reason.code, given) for reason in each.reasons))
     if isinstance(each, TrainingCandidate) and isinstance(chosen, TrainingCandidate):
         slower = each.step_time_s / chosen.step_time_s - 1
         verdict = f"{slower:.1%} slower" if slower >= 0.0005 else "no faster"
@@ -192,7 +214,7 @@ def _verdict(each: AnyCandidate, chosen: AnyCandidate | None, wide: bool) -> str
     return "passes, with no more replicas"
 
 
-def _fault(code: str) -> str:
+def _fault(code: str, given: Assumptions) -> str:
     short = {
         "collective_floor": "floor too high",
         "tp_crosses_nodes": "TP off NVLink",
@@ -201,4 +223,6 @@ def _fault(code: str) -> str:
         "tpot": "TPOT too high",
         "request_rate": "rate not carried",
     }
+    if code == "request_rate" and given.survive_node_loss:
+        return "rate missed with node lost"
     return short.get(code, code.replace("_", " "))

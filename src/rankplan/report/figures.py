@@ -3,7 +3,14 @@
 from rankplan.plural import abbreviated, counted
 from rankplan.report.words import between, figure, in_flight, rounded
 from rankplan.spec.load_test import LoadTest
-from rankplan.spec.plan import Assumptions, PlanRecord, Range, ServingCandidate, TrainingCandidate
+from rankplan.spec.plan import (
+    Assumptions,
+    NodeLost,
+    PlanRecord,
+    Range,
+    ServingCandidate,
+    TrainingCandidate,
+)
 from rankplan.spec.value import Value
 
 
@@ -19,14 +26,29 @@ class Figure(Value, frozen=True):
 
 
 def figures(record: PlanRecord) -> dict[str, list[Figure]]:
-    """Under "Measured" and "Estimated"."""
+    """Under "Measured", "Estimated" and, where the job must survive that, "Node lost"."""
     chosen, given = record.chosen, record.assumptions
     if isinstance(chosen, TrainingCandidate):
         return _training(chosen, given)
     if chosen is None:
         return {}
     tested = {"Measured": measured_figures(chosen.measured)} if chosen.measured else {}
-    return tested | {"Estimated": _serving_estimates(chosen, given.gpu_gib)}
+    lost = {"Node lost": _node_lost(chosen.node_lost, chosen.replicas)} if chosen.node_lost else {}
+    return tested | {"Estimated": _serving_estimates(chosen, given.gpu_gib)} | lost
+
+
+def _ranged(name: str, value: float | None, ends: Range | None, unit: str) -> list[Figure]:
+    return [] if value is None else [Figure(name, rounded(value), unit, between(ends, rounded))]
+
+
+def _node_lost(left: NodeLost, replicas: int) -> list[Figure]:
+    return [
+        Figure("estimates for", f"{left.replicas:,}", f"of {counted(replicas, 'replica')}"),
+        Figure("at", rounded(left.requests_per_s), "requests/s"),
+        *_ranged("TTFT", left.ttft_ms, left.ttft_range_ms, "ms"),
+        *_ranged("TPOT", left.tpot_ms, left.tpot_range_ms, "ms"),
+        *_ranged("capacity", left.capacity_requests_per_s, left.capacity_range_per_s, "requests/s"),
+    ]
 
 
 def measured_figures(test: LoadTest) -> list[Figure]:
@@ -82,19 +104,18 @@ def _serving_estimates(chosen: ServingCandidate, gpu_gib: float) -> list[Figure]
     def exact(name: str, value: float | None, form: str, unit: str = "") -> list[Figure]:
         return [] if value is None else [Figure(name, format(value, form), unit)]
 
-    def ranged(name: str, value: float | None, ends: Range | None, unit: str) -> list[Figure]:
-        return [] if value is None else [Figure(name, rounded(value), unit, between(ends, rounded))]
-
     usable = f"of {figure(gpu_gib - chosen.reserve_gib)} usable GiB a GPU"
     return [
         *exact("weights", chosen.weight_gib_per_gpu, ".2f", usable),
         *exact("decode collective floor", chosen.decode_collective_floor_ms, ",.2f", "ms"),
         *exact("KV cache", chosen.kv_cache_tokens, ",", "tokens a replica"),
         *[Figure("concurrency", in_flight(chosen.concurrency or 0.0))] * bool(chosen.concurrency),
-        *ranged("TTFT", chosen.ttft_ms, chosen.ttft_range_ms, "ms"),
-        *ranged("TPOT", chosen.tpot_ms, chosen.tpot_range_ms, "ms"),
-        *ranged("output", chosen.output_tokens_per_s, chosen.output_tokens_range_per_s, "tokens/s"),
-        *ranged(
+        *_ranged("TTFT", chosen.ttft_ms, chosen.ttft_range_ms, "ms"),
+        *_ranged("TPOT", chosen.tpot_ms, chosen.tpot_range_ms, "ms"),
+        *_ranged(
+            "output", chosen.output_tokens_per_s, chosen.output_tokens_range_per_s, "tokens/s"
+        ),
+        *_ranged(
             "capacity", chosen.capacity_requests_per_s, chosen.capacity_range_per_s, "requests/s"
         ),
         *exact("pipeline utilization", chosen.pipeline_utilization, ".1%"),

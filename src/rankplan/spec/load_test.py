@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from rankplan.plural import counted
 from rankplan.spec.value import Value
 
 
@@ -21,7 +22,9 @@ class LoadTest(Value, frozen=True, kw_only=True):
     cp: int | None = None
     pp: int | None = None
     ep: int | None = None
+    dp: int | None = None  # the DP ranks under load, where the file's metadata notes them
     replicas: int | None = None
+    noted: tuple[str, ...] = ()  # the axes whose degrees the file's metadata gives
     layout_recorded: bool = False  # by the file, and not just stated in the job
     completed: int
     failed: int | None = None
@@ -33,3 +36,16 @@ class LoadTest(Value, frozen=True, kw_only=True):
     tpot: Latency | None = None
     requests_per_s: float
     output_tokens_per_s: float
+
+
+def rate_to_test(requests_per_s: float, tested: int, surviving: int) -> str:
+    """What gives `tested` replicas the load that each survivor has, such as "28 requests/s"."""
+    return f"{round(requests_per_s * tested / surviving, 3):,g} requests/s"
+
+
+def survivors_load(requests_per_s: float, replicas: int, surviving: int) -> str:
+    """Why a test of every replica must run above the job's rate."""
+    return (
+        f"the worst loss of a node leaves {surviving:,} of {counted(replicas, 'replica')} to "
+        f"carry the job's {requests_per_s:g} requests/s (serve.survive_node_loss)"
+    )

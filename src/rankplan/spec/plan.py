@@ -4,7 +4,7 @@ from typing import Literal
 
 from rankplan.spec.findings import Criterion
 from rankplan.spec.hardware import Link
-from rankplan.spec.job import Job, Policy
+from rankplan.spec.job import Job, Objective, Policy
 from rankplan.spec.layout import GroupAxis, Layout, RankOrder, Recompute
 from rankplan.spec.load_test import LoadTest
 from rankplan.spec.placement import Binding, Placement
@@ -51,6 +51,22 @@ class Candidate(Value, frozen=True, kw_only=True):
         return Layout(**keys | {"ep": self.expert_tp and self.ep})  # type: ignore[arg-type]
 
 
+class NodeLost(Value, frozen=True, kw_only=True):
+    """Estimates for the replicas that the worst loss of a node leaves."""
+
+    replicas: int
+    capacity_requests_per_s: float
+    capacity_range_per_s: Range
+    requests_per_s: float  # of the figures below: the job's rate, or the capacity if that is less
+    concurrency: float
+    ttft_ms: float
+    ttft_range_ms: Range
+    tpot_ms: float
+    tpot_range_ms: Range
+    output_tokens_per_s: float
+    output_tokens_range_per_s: Range
+
+
 class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_field="kind"):
     """A figure is null where the input cannot tell, or where the layout lacks that axis."""
 
@@ -71,6 +87,7 @@ class ServingCandidate(Candidate, frozen=True, kw_only=True, tag="serve", tag_fi
     capacity_requests_per_s: float | None = None  # the most within the objectives
     capacity_range_per_s: Range | None = None
     latency_basis: Basis | None = None
+    node_lost: NodeLost | None = None  # with survive_node_loss, if any replica is left
     pipeline_utilization: float | None = None
     pipeline_bubble: float | None = None
     context_all_to_all_ms: float | None = None
@@ -148,6 +165,11 @@ class Assumptions(Value, frozen=True, kw_only=True):
     runtime_version: str | None = None
     runtime_and_kv_reserve_gib: float | None = None
     input_context_distribution: dict[str, float] | None = None
+    output_length_distribution: dict[str, float] | None = None
+    concurrency: int | None = None
+    requests_per_s: float | None = None
+    survive_node_loss: bool | None = None
+    objective: Objective | None = None
     decode_batch: int | None = None
     framework: str | None = None
     sequence_length: int | None = None

@@ -40,7 +40,7 @@ def judge(
     last, test = (
         load_tested(plan, work, tests) if isinstance(work, Serving) else (step_timed(plan), None)
     )
-    return (
+    criteria = (
         _gpus_accounted(plan),
         _units(plan, site),
         _memory(plan, site),
@@ -49,7 +49,18 @@ def judge(
         failure_domains_shown(plan, page),
         assumptions_stated(plan),
         last,
-    ), test
+    )
+    return _with_earlier_approval(plan, criteria), test
+
+
+def _with_earlier_approval(plan: Outcome, criteria: tuple[Criterion, ...]) -> tuple[Criterion, ...]:
+    """A refusal changes no file, so the last unmet criterion says what the files still claim."""
+    unmet, approval = [each for each in criteria if not each.met], plan.record.approval
+    if not (unmet and approval):
+        return criteria
+    basis = f", on {approval.load_test.name}," if approval.load_test else ""
+    note = f" The earlier approval{basis} still stands in the plan's files. To end it, plan again."
+    return tuple(replace(c, message=c.message + note) if c is unmet[-1] else c for c in criteria)
 
 
 def _afresh(job: Job, serving: Serving, site: Site, layout: Layout) -> ServingCandidate:

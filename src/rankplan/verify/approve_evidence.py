@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rankplan.cost.fabric import island_of_gpu
 from rankplan.place import failures
 from rankplan.plural import counted
+from rankplan.report.assumed import load_to_test
 from rankplan.report.figures import measured_figures
 from rankplan.report.page import placement_diagram
 from rankplan.search.common import shared_assumptions
@@ -125,28 +126,34 @@ def step_timed(plan: Outcome) -> Criterion:
 
 
 def _covering(test: LoadTest, layout: Layout) -> LoadTest:
-    """A file with no layout is taken as of the whole deployment, which promises least."""
+    """A file that notes no DP is taken as of the whole deployment, which promises least."""
     if test.cp is not None:  # recorded in full, or given in the job
         return test
     tp, pp = test.tp or layout.tp, test.pp or layout.pp  # an EP that is not noted matches any
-    return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=layout.replicas)
+    replicas = max((test.dp or layout.dp) // layout.attention_dp, 1)
+    return replace(test, tp=tp, cp=layout.cp, pp=pp, replicas=replicas)
 
 
 def _mismatches(test: LoadTest, plan: Outcome, serving: Serving, layout: Layout) -> list[str]:
     faults = list(measured.workload_faults(test, plan.job, serving))
     # A cited test may outlive a repair or a sizing, which change only the number of replicas.
-    counts = test.replicas in (1, layout.replicas) or test in serving.load_tests
-    if not (measured.ran_as(test, layout) and counts):
+    counts = (test.replicas or 1) <= layout.replicas or test in serving.load_tests
+    whole = (test.dp or 0) % layout.attention_dp == 0
+    if not (measured.ran_as(test, layout) and counts and whole):
         faults.append(
             f"Its layout is {measured.layout_of(test).label}, and the plan's {layout.label}."
         )
     return faults
 
 
-def _caveats(test: LoadTest, serving: Serving, replicas: int) -> Iterator[str]:
+def _caveats(test: LoadTest, serving: Serving, layout: Layout) -> Iterator[str]:
+    replicas = layout.replicas
+    axes = {"tp": True, "cp": layout.cp > 1, "pp": True, "dp": True, "ep": bool(layout.ep)}
     unknown = {
         "the model": not test.models,
-        "the layout": not test.layout_recorded,
+        "the precision": True,
+        "the layout": not (test.layout_recorded or test.noted),
+        **{a.upper(): used for a, used in axes.items() if test.noted and a not in test.noted},
         "the engine": test.engine is None,
         "failed requests": test.failed is None,
         "the hardware": True,
@@ -172,10 +179,12 @@ def load_tested(
     earlier = [approval.load_test] if approval and approval.load_test else []
     tests = [_covering(each, layout) for each in given or [*earlier, *serving.load_tests]]
     if not tests:
+        load, why = load_to_test(plan.record)
+        why = why and f" {why.capitalize()}."
         fault = (
             f"No load test, so no capacity is promised. Test {layout.label} with "
             f"{serving.input_tokens.mean:,.0f} input and {serving.output_tokens.mean:,.0f} output "
-            "tokens, and give the result with --load-test."
+            f"tokens{load}, and give the result with --load-test.{why}"
         )
         return judged(_MEASURED, [fault], ""), None
     faults = [_mismatches(test, plan, serving, layout) for test in tests]
@@ -186,13 +195,13 @@ def load_tested(
     verdict = measured.best_verdict(matching, serving, layout.replicas, surviving)
     if verdict is None:
         test, against = min(zip(tests, faults, strict=True), key=lambda pair: len(pair[1]))
-        against = [*against, "Test the plan's own model, layout and lengths."]
+        against = [*against, "Run a whole test of the plan's own model, layout and lengths."]
     elif not verdict.holds:
         test, against = verdict.test, [*(each.message for each in verdict.misses), *verdict.gaps]
         against.append("Test again, or plan for a load and objectives that the layout meets.")
     else:
         test = verdict.test
         words = [f"Measured: {'; '.join(map(str, measured_figures(test)))}."]
-        words += _caveats(test, serving, layout.replicas)
+        words += _caveats(test, serving, layout)
         return judged(_MEASURED, [], " ".join(words)), test
     return judged(_MEASURED, [f"The load test {test.name} is refused.", *against], ""), None

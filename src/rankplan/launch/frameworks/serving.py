@@ -111,10 +111,11 @@ def model_source(
     model: Model, serving: Serving, launch: Launch, on_load: Collection[Precision]
 ) -> tuple[str | Variable, tuple[Flag, ...]]:
     """What to load, and its revision. The engine can turn plain weights into any of `on_load`."""
-    if launch.model_path:
-        return launch.model_path, ()
     stored = model.quantization
     loads = stored.precision == serving.precision if stored else serving.precision in on_load
+    stock = stored and launch.model_path == model.hub_id  # it would load in its own precision
+    if launch.model_path and (loads or not stock):
+        return launch.model_path, ()
     if model.hub_id and loads:
         return model.hub_id, (flag("--revision", model.revision),) if model.revision else ()
     what = "the model" if loads else f"a checkpoint of the model in {serving.precision}"
@@ -138,12 +139,3 @@ def assumed_share(outcome: Outcome, serving: Serving) -> float | None:
     if outcome.job.model.shape is None and serving.memory_utilization is None:
         return None
     return memory_share(serving, placement_of(outcome).layout, outcome.job.hardware.gpu)
-
-
-def longest_request(serving: Serving) -> int:
-    return serving.input_tokens.longest + serving.output_tokens.longest
-
-
-def beyond_context(model: Model, serving: Serving) -> bool:
-    """The plan warns of this. An engine starts only once it is told that this is meant."""
-    return model.max_context is not None and longest_request(serving) > model.max_context

@@ -16,15 +16,14 @@ from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
     assumed_share,
-    beyond_context,
     kv_dtype,
-    longest_request,
     model_source,
     replicas,
     split_port,
 )
 from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import RENDEZVOUS, Flag, Program, Replica, Word
+from rankplan.spec.context_limit import beyond_context, context_limit
 from rankplan.spec.job import Launch, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model
@@ -34,7 +33,6 @@ from rankplan.spec.precision import Precision
 CHECKED_AGAINST = "SGLang 1.0.1"
 
 _FIRST_PORT = 30000
-_PROMPT_MARGIN_TOKENS = 6  # the longest prompt is this much shorter than the context
 _PORTS_OF_ATTENTION_DP = 16  # it derives some from --dist-init-addr, up to 13 above that port
 # The first releases that are known to read these.
 _DP_LM_HEAD, _EP_SIZE_ALONE, _ATTN_DP_SIZE = (0, 4, 10), (0, 5, 0), (0, 5, 22)
@@ -86,7 +84,7 @@ def describe(outcome: Outcome, serving: Serving, launch: Launch) -> tuple[Replic
         *_degrees(layout),
         *_experts(model, serving, layout),
         *_precisions(model, serving),
-        flag("--context-length", _context_tokens(model, serving)),
+        flag(*context_limit(model, serving)),
         *_static_memory(outcome, serving),
         flag("--host", "0.0.0.0"),  # its default, loopback, cannot be reached from other nodes
     )
@@ -189,13 +187,6 @@ def _precisions(model: Model, serving: Serving) -> Iterator[Flag]:
     elif serving.precision == "fp8" and not model.quantization:
         yield flag("--quantization", "fp8")
     yield flag("--kv-cache-dtype", kv_dtype(serving, _KV_DTYPES, "SGLang"))
-
-
-def _context_tokens(model: Model, serving: Serving) -> int:
-    tokens = max(longest_request(serving), serving.input_tokens.longest + _PROMPT_MARGIN_TOKENS)
-    if model.max_context is None or beyond_context(model, serving):
-        return tokens
-    return min(tokens, model.max_context)
 
 
 def _static_memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:

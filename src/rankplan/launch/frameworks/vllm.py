@@ -15,15 +15,14 @@ from rankplan.launch.frameworks.serving import (
     DTYPES,
     Seat,
     assumed_share,
-    beyond_context,
     kv_dtype,
-    longest_request,
     model_source,
     replicas,
     split_port,
 )
 from rankplan.launch.hosts import placement_of
 from rankplan.launch.program import Flag, Program, Replica, Variable
+from rankplan.spec.context_limit import beyond_context, context_limit
 from rankplan.spec.job import Launch, Serving
 from rankplan.spec.layout import Layout
 from rankplan.spec.model import Model
@@ -139,7 +138,7 @@ def _memory(outcome: Outcome, serving: Serving) -> Iterator[Flag]:
         # A quantised checkpoint names its own method, and vLLM refuses any other.
         yield flag("--quantization", serving.precision, rivals=("-q",))
     yield flag("--kv-cache-dtype", kv_dtype(serving, _KV_DTYPES, "vLLM"))
-    yield flag("--max-model-len", longest_request(serving))
+    yield flag(*context_limit(model, serving))
     if (share := assumed_share(outcome, serving)) is not None:
         yield flag("--gpu-memory-utilization", share)
     if placement_of(outcome).layout.attention_dp > 1:

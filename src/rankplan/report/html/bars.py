@@ -7,8 +7,10 @@ from markupsafe import Markup
 from rankplan.report import decision, worth
 from rankplan.report.html.markup import Content, badge, bullets, table, tag
 from rankplan.report.words import figure, in_flight, rounded
-from rankplan.spec.plan import LinkLoad, PlanRecord, ServingCandidate, TrainingCandidate
+from rankplan.spec.plan import Baseline, LinkLoad, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import MS
+
+BOTTLENECK_SHARE = 0.1  # of the time; below it, no faster link would be worth much
 
 _COMPARED = ("plan", "host_name", "topology_sort")
 _INSIDE_A_NODE = ("nvlink", "pcie")
@@ -77,10 +79,29 @@ def _size(gb: float) -> str:
     return f"{figure(gb)} GB" if gb >= 0.1 else f"{figure(gb * 1000)} MB"
 
 
+def _mark(share: float | None, of: str, otherwise: str = "busiest") -> Markup:
+    if share is None:
+        return tag("small", f"◀ {otherwise}")
+    if share < BOTTLENECK_SHARE:
+        return tag("small", f"◀ {otherwise}, {share:.1%} of {of}")
+    return tag("strong.limit", f"◀ bottleneck, {share:.0%} of {of}")
+
+
+def _step_mark(order: Baseline) -> tuple[str, Markup]:
+    if waited := order.bottleneck:
+        return waited.kind, _mark(waited.exposed_s / order.step_time_s, "a step", "longest wait")
+    return max(order.links, key=lambda load: load.busy_s).kind, _mark(None, "a step")
+
+
+def _token_mark(loads: Sequence[LinkLoad], tpot_ms: float | None) -> tuple[str, Markup]:
+    busiest = max(loads, key=lambda load: load.busy_s)
+    return busiest.kind, _mark(busiest.busy_s / MS / tpot_ms if tpot_ms else None, "TPOT")
+
+
 def _link_bars(
-    loads: Mapping[str, Sequence[LinkLoad]], limits: Mapping[str, str], unit_s: float
+    loads: Mapping[str, Sequence[LinkLoad]], marks: Mapping[str, tuple[str, Markup]], unit_s: float
 ) -> Markup:
-    """`limits` is the kind of link that limits each order."""
+    """`marks` has, for each order, the kind of link that matters most and what to say of it."""
     found = {(order, each.kind): each for order in _COMPARED for each in loads[order]}
     longest_s = max(each.busy_s for each in found.values()) or 1
     unit, groups = "ms" if unit_s == MS else "s", []
@@ -94,7 +115,7 @@ def _link_bars(
             amount = [
                 f"{figure(load.busy_s / unit_s)} {unit}",
                 tag("small", _size(load.gb) + where),
-                [tag("strong.limit", "◀ bottleneck")] * (limits.get(order) == kind),
+                [marks[order][1]] * (marks[order][0] == kind),
             ]
             rows.append(_bar(worth.ORDERS[order], load.busy_s / longest_s, amount, order))
         groups.append(tag("tbody", rows))
@@ -106,20 +127,21 @@ def link_load(record: PlanRecord) -> Iterator[Markup]:
     lead = "How long the busiest link of each kind is in use during one {}, as estimates. {}"
     if any(each.links for each in placed.baselines.values()):
         loads = {order: each.links for order, each in placed.baselines.items()}
-        limits = {key: b.bottleneck.kind for key, b in placed.baselines.items() if b.bottleneck}
-        rule = "The bottleneck is the one that the step waits longest for: compute hides the rest."
+        marks = {order: _step_mark(each) for order, each in placed.baselines.items() if each.links}
+        rule = "The step waits longest for the marked one: compute hides part of the traffic."
         yield tag("p.note", lead.format("step", rule))
-        yield _link_bars(loads, limits, 1)
+        yield _link_bars(loads, marks, 1)
         yield table(worth.baseline_rows(placed), worth.BASELINE_FIGURES)
     elif loads := placed.decode_links:
-        limits = {key: max(some, key=lambda load: load.busy_s).kind for key, some in loads.items()}
+        tpot_ms = record.chosen.tpot_ms if isinstance(record.chosen, ServingCandidate) else None
+        marks = {order: _token_mark(some, tpot_ms) for order, some in loads.items()}
         batch = f"Every replica decodes a batch of {record.assumptions.decode_batch:,}."
         yield tag("p.note", lead.format("decode step", batch))
-        yield _link_bars(loads, limits, MS)
+        yield _link_bars(loads, marks, MS)
     elif record.chosen:
         alone = record.chosen.layout.replica_gpus == 1
         unknown = "No traffic can be estimated without the model's layers and hidden_size."
         yield tag("p", "No rank sends to another." if alone else unknown)
-    bottleneck = worth.bottleneck(placed)
-    if remarks := [*[f"Bottleneck: {bottleneck}"] * bool(bottleneck), *worth.remarks(record)]:
+    waited = worth.bottleneck(placed)
+    if remarks := [*[f"Longest wait: {waited}"] * bool(waited), *worth.remarks(record)]:
         yield bullets(remarks)

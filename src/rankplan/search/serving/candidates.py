@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from rankplan.search.serving.shapes import Shaped, expert_legs, filled, shaped_l
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout, Pins
 from rankplan.spec.placement import Placement
-from rankplan.spec.plan import Reason, ServingCandidate
+from rankplan.spec.plan import NodeLost, Reason, ServingCandidate
 from rankplan.spec.value import Value
 from rankplan.units import MS
 
@@ -78,17 +79,20 @@ def unloaded_figures(job: Job, serving: Serving, shaped: Shaped) -> ServingCandi
     return _figures(job, serving, shaped, _memory(job, serving, shaped))
 
 
-def _under_load(figures: ServingCandidate, serving: Serving, curve: Curve) -> ServingCandidate:
-    point = latency.operating_point(curve, serving, figures.replicas)
-    capacity_per_s = curve.capacity_per_s * figures.replicas
-    return replace(
-        figures,
-        **latency.estimates(point, serving, curve.errors),
-        requests_per_s=point.requests_per_s,
-        capacity_requests_per_s=capacity_per_s,
-        capacity_range_per_s=latency.capacity_range_per_s(capacity_per_s, curve.errors),
-        latency_basis="estimate",
-    )
+def _load_figures(serving: Serving, curve: Curve, replicas: int) -> dict[str, Any]:
+    point = latency.operating_point(curve, serving, replicas)
+    capacity_per_s = curve.capacity_per_s * replicas
+    return latency.estimates(point, serving, curve.errors) | {
+        "requests_per_s": point.requests_per_s,
+        "capacity_requests_per_s": capacity_per_s,
+        "capacity_range_per_s": latency.capacity_range_per_s(capacity_per_s, curve.errors),
+    }
+
+
+def _node_lost(serving: Serving, curve: Curve, left: int) -> NodeLost | None:
+    if not (serving.survive_node_loss and left):
+        return None
+    return NodeLost(replicas=left, **_load_figures(serving, curve, left))
 
 
 def _with_reasons(figures: ServingCandidate, *more: Reason) -> ServingCandidate:
@@ -132,11 +136,16 @@ def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
     if each and rate and job.pins.dp is None:
         shaped = sizing.sized(job, serving, site, whole, sizing.replicas_needed(rate, each))
     figures, verdict = _figures(job, serving, shaped, memory), None
+    left = sizing.replicas_counted(job, serving, site, shaped) if tests or curve else 0
     if tests:
-        left = sizing.replicas_counted(job, serving, site, shaped)
         verdict = measured.best_verdict(tests, serving, shaped.layout.replicas, left)
     if curve:
-        figures = _under_load(figures, serving, curve)
+        figures = replace(
+            figures,
+            **_load_figures(serving, curve, figures.replicas),
+            latency_basis="estimate",
+            node_lost=_node_lost(serving, curve, left),
+        )
     found = [] if memory.fits else [Reason("does_not_fit", memory.misfit or "")]
     found += reasons.start_reasons(job, serving, shaped)
     found += reasons.objective_reasons(serving, figures)
@@ -146,7 +155,6 @@ def _judge(job: Job, serving: Serving, site: Site, whole: Shaped) -> Judged:
     else:
         found += reasons.latency_reasons(serving, figures)
         if curve and rate and shaped is whole:
-            left = sizing.replicas_counted(job, serving, site, whole)
             found += reasons.rate_reasons(serving, figures, curve, left)
         found += reasons.pipeline_reasons(job, serving, figures)
     if figures.cp > 1 and not _context_needs_cp(job, serving, shaped):

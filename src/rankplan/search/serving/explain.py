@@ -7,6 +7,7 @@ from rankplan.cost.serving.memory import request_room_tokens
 from rankplan.plural import counted
 from rankplan.search.serving.candidates import Judged
 from rankplan.search.serving.latency import unknown_inputs
+from rankplan.search.serving.measured import LOAD_SHARE, replica_rate_per_s
 from rankplan.search.serving.ranking import LOAD_CODES, NEAR_TIE, capacity, judged_latencies_ms
 from rankplan.search.serving.reasons import replica_name
 from rankplan.spec.job import Job, Serving
@@ -234,12 +235,26 @@ def _isolation(domains: tuple[FailureDomain, ...]) -> str:
     return f"Each replica is its own failure domain, {where}."
 
 
+def _rate_basis(serving: Serving, top: ServingCandidate) -> str:
+    if (test := top.measured) is None:
+        return "by estimate"
+    words = (
+        f"by the load test {test.name}, which measured {test.requests_per_s:,.1f} requests/s on "
+        f"{counted(test.replicas or 1, 'replica')}"
+    )
+    counted_on = top.node_lost or top
+    if replica_rate_per_s(test) * counted_on.replicas < (serving.requests_per_s or 0):
+        words += f" ({LOAD_SHARE:.0%} of the load counts, as a run ramps up and down)"
+    return f"{words}; the estimated capacity is {counted_on.capacity_requests_per_s:,.1f}"
+
+
 def _merit(serving: Serving, passing: Candidates) -> str:
     top, among = passing[0], f"of the {len(passing)} layouts that pass"
     if serving.requests_per_s and top.tpot_ms is not None:
         lost = ", even with the worst node lost," * serving.survive_node_loss
         size = "the fewest GPUs" if len(passing) > 1 else counted(top.layout.gpus, "GPU")
-        return f"carries {serving.requests_per_s:g} requests/s{lost} on {size}, by estimate"
+        basis = _rate_basis(serving, top)
+        return f"carries {serving.requests_per_s:g} requests/s{lost} on {size}, {basis}"
     if len(passing) == 1:
         return "is the only layout that passes"
     if top.tpot_ms is None:

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from rankplan.plural import counted
 from rankplan.search.serving.grids import with_ep
 from rankplan.search.serving.model_names import known_names, names_model
 from rankplan.search.serving.shapes import with_replicas
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.layout import Layout
-from rankplan.spec.load_test import LoadTest
+from rankplan.spec.load_test import LoadTest, rate_to_test, survivors_load
 from rankplan.spec.plan import Reason
 from rankplan.spec.value import Value
+from rankplan.units import MS
 
 LENGTH_TOLERANCE = 0.1
 LOAD_SHARE = 0.95  # a run's ramps keep its mean a little below the load that was offered
 MOST_FAILED_SHARE = 0.01
+MEANS_SLACK = 1.25  # a product of means or medians only approximates the mean request's time
 
 
 class Verdict(Value, frozen=True):
@@ -48,13 +52,27 @@ def workload_faults(test: LoadTest, job: Job, serving: Serving) -> Iterator[str]
             )
     if test.cancelled:
         yield "It was cancelled before its end."
+    if contradiction := next(_contradictions(test), None):
+        yield f"It contradicts itself: {contradiction}."
+
+
+def _contradictions(test: LoadTest) -> Iterator[str]:
+    done, lasted_s = counted(test.completed, "request"), test.completed / test.requests_per_s
+    ttft_ms, tpot_ms = (took.ms if took else 0 for took in (test.ttft, test.tpot))
+    request_s = (ttft_ms + tpot_ms * max(test.output_tokens - 1, 0)) * MS
+    if request_s > MEANS_SLACK * lasted_s:
+        yield f"it completed {done} in {lasted_s:.3g} s, and one request takes {request_s:.3g} s"
+    if test.concurrency and test.concurrency > MEANS_SLACK * test.completed:
+        yield f"it completed only {done}, with {test.concurrency:,.0f} in flight"
+    if test.replicas and test.replicas > test.completed:
+        yield f"it completed only {done}, so it cannot have loaded {test.replicas:,} replicas"
 
 
 def layout_of(test: LoadTest) -> Layout:
     layout = Layout(tp=test.tp or 1, cp=test.cp or 1, pp=test.pp or 1, dp=1)
     if test.ep and test.ep > 1:
         layout = with_ep(layout, test.ep)
-    return with_replicas(layout, test.replicas or 1)
+    return replace(layout, dp=test.dp) if test.dp else with_replicas(layout, test.replicas or 1)
 
 
 def ran_as(test: LoadTest, layout: Layout) -> bool:
@@ -85,8 +103,9 @@ def _misses(test: LoadTest, serving: Serving) -> Iterator[Reason]:
             )
 
 
-def _gaps(test: LoadTest, serving: Serving, replicas: int, surviving: int) -> Iterator[str]:
-    objective, failed, covered = serving.objective, test.failed or 0, test.replicas or 1
+def _flaws(test: LoadTest, serving: Serving) -> Iterator[str]:
+    """The gaps that no number of replicas closes."""
+    objective, failed = serving.objective, test.failed or 0
     if failed > MOST_FAILED_SHARE * (sent := failed + test.completed):
         yield f"{failed:,} of its {sent:,} requests failed, more than {MOST_FAILED_SHARE:.0%}."
     for name, took, limit_ms in (
@@ -95,6 +114,11 @@ def _gaps(test: LoadTest, serving: Serving, replicas: int, surviving: int) -> It
     ):
         if limit_ms and took is None:
             yield f"It records no {name}, and the objective is {limit_ms:g} ms."
+
+
+def _gaps(test: LoadTest, serving: Serving, replicas: int, surviving: int) -> Iterator[str]:
+    yield from _flaws(test, serving)
+    covered = test.replicas or 1
     on = f"on {counted(covered, 'replica')}"
     held = test.concurrency or 0
     if serving.concurrency and held / covered * replicas < LOAD_SHARE * serving.concurrency:
@@ -104,10 +128,12 @@ def _gaps(test: LoadTest, serving: Serving, replicas: int, surviving: int) -> It
         )
     rate = serving.requests_per_s
     if rate and replica_rate_per_s(test) * surviving < LOAD_SHARE * rate:
-        yield (
-            f"It carried {test.requests_per_s:,.2f} requests/s {on}, and the job has {rate:g} on "
-            f"{surviving:,}."
-        )
+        need = f"the job has {rate:g} on {replicas:,}"
+        if surviving < replicas:
+            need = survivors_load(rate, replicas, surviving)
+        yield f"It carried {test.requests_per_s:,.2f} requests/s {on}, and {need}."
+        if surviving:
+            yield f"The rate to test at is {rate_to_test(rate, covered, surviving)} {on}."
 
 
 def best_verdict(
@@ -134,7 +160,7 @@ def cited_for(job: Job, serving: Serving, layout: Layout) -> list[LoadTest]:
 
 def proven_rate_per_s(tests: Sequence[LoadTest], serving: Serving) -> float:
     """The most that one replica was seen to carry within the latency objectives."""
-    within = (test for test in tests if not any(_misses(test, serving)))
+    within = (t for t in tests if not any(_misses(t, serving)) and not any(_flaws(t, serving)))
     return max(map(replica_rate_per_s, within), default=0.0)
 
 

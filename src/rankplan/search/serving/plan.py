@@ -9,7 +9,7 @@ from rankplan.place.binding import bind
 from rankplan.place.boundaries import violations
 from rankplan.place.serving import place_serving, replica_sites
 from rankplan.search.common import Site, count_reasons, position_notes, shared_assumptions, site_of
-from rankplan.search.serving import explain
+from rankplan.search.serving import cautions, explain
 from rankplan.search.serving.candidates import Judged, judge_all
 from rankplan.search.serving.frontier import frontier
 from rankplan.search.serving.latency import tpot_breakdown_ms
@@ -40,8 +40,13 @@ def _assumptions(job: Job, serving: Serving, shown: ServingCandidate) -> Assumpt
         runtime_version=serving.runtime_version,
         runtime_and_kv_reserve_gib=reserve,
         input_context_distribution={str(n): share for n, share in serving.input_tokens.shares},
+        output_length_distribution={str(n): share for n, share in serving.output_tokens.shares},
+        concurrency=serving.concurrency,
+        requests_per_s=serving.requests_per_s,
+        survive_node_loss=serving.survive_node_loss,
+        objective=serving.objective,
         decode_batch=serving.decode_batch,
-        defaults=defaults,
+        defaults=(*defaults, *cautions.launch_defaults(job, serving)),
     )
 
 
@@ -106,7 +111,13 @@ def plan_serving(job: Job, serving: Serving, fixed: Placement | None = None) -> 
         remedies=() if selected else remedies_for(job, serving, site, candidates),
         unjudged=explain.unjudged(job, serving, shown),
         questions=explain.five_questions(job, serving, candidates),
-        warnings=(*doubts, *_test_warnings(job, serving, judged), *job.warnings),
+        warnings=(
+            *cautions.seconds_for_ms(serving, candidates),
+            *cautions.other_checkpoint(job, serving),
+            *doubts,
+            *_test_warnings(job, serving, judged),
+            *job.warnings,
+        ),
         assumptions=_assumptions(job, serving, shown),
         candidates=tuple(candidates),
         frontier=frontier(judged, serving, measure),

@@ -64,12 +64,12 @@ def rate_reasons(
 ) -> Iterator[Reason]:
     rate, each = serving.requests_per_s, curve.capacity_per_s
     if rate and each and (needed := replicas_needed(rate, each)) > serving_replicas:
-        lost = serving.survive_node_loss
+        lost, gpus = serving.survive_node_loss, counted(needed * figures.layout.replica_gpus, "GPU")
         yield Reason(
             "request_rate",
             f"It carries an estimated {serving_replicas * each:,.2f} requests/s"
-            f"{' with the worst node lost' * lost}, not {rate:g}. That takes "
-            f"{counted(needed * figures.layout.replica_gpus, 'GPU')}{' still running' * lost}.",
+            f"{' with the worst node lost' * lost}, not {rate:g}. That takes {gpus} in this "
+            f"layout{', and more to spare for the loss' * lost}.",
         )
 
 

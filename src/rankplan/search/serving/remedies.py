@@ -1,6 +1,6 @@
 """The ways out for a serving job that nothing passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -148,19 +148,26 @@ def _short_of_gpus(found: Candidates) -> bool:
 
 
 def _with_size(remedy: Remedy) -> Remedy:
-    size = f" It takes {counted(remedy.layout.gpus, 'GPU')}." * (remedy.kind == "hardware")
-    return replace(remedy, message=remedy.message + size)
+    gpus = counted(remedy.layout.gpus, "GPU")
+    if remedy.kind != "hardware" or f" {gpus}" in remedy.message:
+        return remedy
+    return replace(remedy, message=f"{remedy.message} It takes {gpus}.")
 
 
 def _pipelined(change: Change, measure: ServingCandidate) -> Change:
     """`change`, with the pin that lets a pipeline pass."""
     pinned = replace(change.job, pins=replace(change.job.pins, pp=measure.pp))
-    lead = f"{change.advice}, and cite" if change.advice else "Cite"
-    advice = f"{lead} a test in serve.load_tests, or else pin layout.pp to {measure.pp}"
+    advice = f"Cite a test in serve.load_tests, or else pin layout.pp to {measure.pp}"
+    if change.advice:
+        advice = (
+            f"{change.advice} and pin layout.pp to {measure.pp}, which accepts a pipeline that "
+            "has no test in serve.load_tests"
+        )
     return Change(change.kind, change.keys | {"layout.pp": measure.pp}, advice, pinned)
 
 
-def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> tuple[Remedy, ...]:
+def _replanner(job: Job, site: Site) -> Callable[[Job], Candidates]:
+    """Plans each change to `job` once."""
     planned_before: dict[int, tuple[Job, Candidates]] = {}  # holding the job keeps its id unique
 
     def replan(changed: Job) -> Candidates:
@@ -172,32 +179,46 @@ def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> t
             planned_before[id(changed)] = changed, candidates_of(changed, changed.workload, where)
         return planned_before[id(changed)][1]
 
+    return replan
+
+
+def _grows_without_pipeline(found: Candidates) -> bool:
+    """Whether a layout of one stage lacks only replicas."""
+    short = [each for each in _under_load(found) if each.capacity_requests_per_s]
+    return any(each.pp == 1 for each in short + _failing_only(found, "too_few_replicas"))
+
+
+def remedies_for(job: Job, serving: Serving, site: Site, found: Candidates) -> tuple[Remedy, ...]:
+    replan, measure = _replanner(job, site), to_measure(found)
+
     def select(changed: Job) -> Layout | None:
         top = replan(changed)[0]
         return top.layout if top.passes else None
 
+    def passes_as_is(change: Change) -> bool:
+        return select(change.job) is not None
+
+    def passes(change: Change) -> bool:
+        return passes_as_is(change) or (not measure and to_measure(replan(change.job)) is not None)
+
     def or_pipelined(ladder: Ladder) -> Iterator[Change]:
         for change in ladder:
-            measure = to_measure(replan(change.job))
-            yield _pipelined(change, measure) if measure else change
+            pipeline = to_measure(replan(change.job))
+            yield _pipelined(change, pipeline) if pipeline else change
 
-    def ladders(*, pipelines: bool) -> list[Ladder]:
-        def passes(change: Change) -> bool:
-            planned = replan(change.job)
-            return planned[0].passes or (pipelines and to_measure(planned) is not None)
-
-        larger_gpus = remedies.larger_gpus(job, _memory_needs_gib(job, serving, found))
-        ways: list[Ladder] = [
-            _precisions(job, serving),
-            remedies.if_largest_passes(_reserves(job, serving, found), passes),
-            remedies.if_largest_passes(larger_gpus, passes),
-            remedies.more_gpus(job, passes) if _short_of_gpus(found) else (),
-            *_objectives(job, serving, site, found),
-            remedies.without_pins(job),
-        ]
-        return [or_pipelined(way) for way in ways] if pipelines else ways
-
-    measure = to_measure(found)
-    pin = [_pipelined(Change("pipeline", {}, "", job), measure)] if measure else []
-    passing = remedies.first_passing([pin, *ladders(pipelines=not measure)], select)
+    fewest_gpus = list(remedies.more_gpus(job, passes)) if _short_of_gpus(found) else []
+    plain_too = not all(map(passes_as_is, fewest_gpus)) and _grows_without_pipeline(found)
+    larger_gpus = remedies.larger_gpus(job, _memory_needs_gib(job, serving, found))
+    ways: list[Ladder] = [
+        _precisions(job, serving),
+        remedies.if_largest_passes(_reserves(job, serving, found), passes),
+        remedies.if_largest_passes(larger_gpus, passes),
+        remedies.more_gpus(job, passes_as_is) if plain_too else (),
+        fewest_gpus,
+        *_objectives(job, serving, site, found),
+        remedies.without_pins(job),
+    ]
+    if measure:
+        ways.insert(0, [_pipelined(Change("pipeline", {}, "", job), measure)])
+    passing = remedies.first_passing(ways if measure else map(or_pipelined, ways), select)
     return tuple(map(_with_size, passing)) if serving.requests_per_s else passing
