@@ -35,6 +35,13 @@ RESULT = {
     "mean_tpot_ms": 31.0,
     "mean_itl_ms": 248.0,
 }
+THREE_REQUESTS = {
+    "num_prompts": 3,
+    "completed": 3,
+    "total_input_tokens": 3000,
+    "total_output_tokens": 300,
+    "request_throughput": 0.3,
+}
 
 
 def nccl_log(folder, nodes):
@@ -121,6 +128,10 @@ def test_approval_is_recorded_beside_the_rest_and_does_not_outlive_the_plan(tmp_
         ({"mean_tpot_ms": None}, "no TPOT"),
         ({"num_prompts": 250}, "50 of its 250"),
         ({"max_concurrency": 8}, "8 requests in flight"),
+        ({"dp": "8"}, "DP 8"),
+        ({"request_throughput": 400.0}, "200 requests in 0.5 s, and one request takes 3.37 s"),
+        ({"request_rate": 9, "concurrency": 900}, "only 200 requests, with 900 in flight"),
+        (THREE_REQUESTS, "cannot have loaded 4 replicas"),
     ],
 )
 def test_a_refused_test_changes_nothing(tmp_path, change, words):
@@ -130,6 +141,52 @@ def test_a_refused_test_changes_nothing(tmp_path, change, words):
     assert list(found) == [8]
     assert words in found[8]
     assert contents(plan) == before
+
+
+def last_message(plan, test):
+    verdict = json.loads(run("approve", plan, "--load-test", test, "--json").stdout)
+    return verdict["criteria"][-1]["message"]
+
+
+def test_a_survivors_load_is_explained_and_a_noted_dp_can_show_it(tmp_path):
+    plan = written(tmp_path, serve={"requests_per_s": 9, "survive_node_loss": True})
+    assert "latency under load at 12 requests/s" in (plan / "report.html").read_text().lower()
+    for fault in (unmet(plan)[8], unmet(plan, "--load-test", result(tmp_path))[8]):
+        assert "loss of a node leaves 3 of 4 replicas" in fault
+        assert "12 requests/s" in fault
+    assert not unmet(plan, "--load-test", result(tmp_path, dp="3"))
+    assert record_in(plan)["approval"]["load_test"]["replicas"] == 3
+
+
+@pytest.mark.parametrize(
+    ("noted", "unconfirmed"),
+    [({}, "the layout, "), ({"tp": "2"}, "PP, DP, "), ({"tp": "2", "pp": "1", "dp": "4"}, "")],
+)
+def test_only_what_the_file_lacks_is_unconfirmed(tmp_path, noted, unconfirmed):
+    message = last_message(written(tmp_path), result(tmp_path, **noted))
+    assert f"file: the precision, {unconfirmed}the engine" in message
+
+
+def test_a_refusal_says_that_an_earlier_approval_stands(tmp_path):
+    plan = written(tmp_path)
+    assert "earlier" not in last_message(plan, result(tmp_path, mean_tpot_ms=60))
+    assert not unmet(plan, "--load-test", result(tmp_path))
+    assert "still stands" in last_message(plan, result(tmp_path, mean_tpot_ms=60))
+    assert record_in(plan)["approval"]
+
+
+def test_a_cited_file_gives_its_noted_layout_and_the_rationale_names_it(tmp_path):
+    job = {"model": SMALL_MODEL, "cluster": "1x dgx-h100", "layout": {"pp": 1}}
+    lengths = {"input_tokens": 1000, "output_tokens": 100}
+    fast = {"model_id": None, "tp": "1", "dp": "2", "request_throughput": 2000.0}
+    fast |= {"completed": 10**5, "total_input_tokens": 10**8, "total_output_tokens": 10**7}
+    serve = lengths | {"requests_per_s": 3000, "load_tests": [result(tmp_path, **fast)]}
+    plan = planned(job, serve=serve)
+    assert degrees(plan["selected"]) == (1, 1, 3)
+    assert "result.json, which measured 2,000.0 requests/s on 2 replicas" in plan["rationale"]
+    assert "by estimate" not in plan["rationale"]
+    result(tmp_path, **fast, failed=50_000)  # it now proves no rate, and sizes nothing
+    assert planned(job, serve=serve)["selected"] is None
 
 
 def swap_across_nodes(record):

@@ -1,0 +1,138 @@
+"""What a serving plan tells its reader beyond the layout."""
+
+import re
+
+import pytest
+from jobs import SMALL_MODEL, merged, planned, with_change
+
+import rankplan
+from rankplan.api import plan_outcome
+from rankplan.report import plan_files
+from rankplan.report.screen import summary
+
+JOB = {"model": SMALL_MODEL, "cluster": "1x dgx-h100", "serve": {}, "layout": {"tp": 2, "pp": 1}}
+SURVIVING = {
+    "model": "llama-3.1-70b",
+    "cluster": "3x dgx-h100",
+    "serve": {
+        "output_tokens": 321,
+        "requests_per_s": 6,
+        "survive_node_loss": True,
+        "objective": {"ttft_ms": 1800, "tpot_ms": 45},
+    },
+    "layout": {"tp": 4, "pp": 1},
+}
+
+
+def screen_of(outcome):
+    return " ".join(" ".join(line.text for line in summary(outcome)).split())
+
+
+def launch_text(folder, job):
+    rankplan.plan(job).write(folder)
+    return "".join(path.read_text() for path in (folder / "launch").rglob("*.sh"))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("path", [None, "openai/gpt-oss-120b"])
+def test_another_precision_needs_another_checkpoint(tmp_path, engine, path):
+    launch = {"launcher": "ssh", "model_path": path}
+    own = merged(JOB, {"model": "gpt-oss-120b", "serve": {"engine": engine}, "launch": launch})
+    other = merged(own, {"serve": {"precision": "fp8"}})
+    assert "checkpoint" not in str(planned(own)["warnings"])
+    assert "another checkpoint, in fp8" in planned(other)["warnings"][0]
+    assert "openai/gpt-oss-120b" in launch_text(tmp_path / "own", own)
+    scripts = launch_text(tmp_path / "other", other)
+    assert "MODEL_PATH" in scripts
+    assert "openai/gpt-oss-120b" not in scripts
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"), [("vllm", "--max-model-len"), ("sglang", "--context-length")]
+)
+def test_the_context_limit_of_the_scripts_is_an_assumption(tmp_path, engine, name):
+    def limits(job):
+        defaults = planned(job)["assumptions"]["defaults"]
+        return [each["value"] for each in defaults if name in each["key"]]
+
+    job = merged(JOB, {"serve": {"engine": engine, "input_tokens": 500, "output_tokens": 2}})
+    launched = job | {"launch": {"launcher": "ssh"}}
+    assert set(limits(launched)) == set(
+        re.findall(rf"{name} (\d+)", launch_text(tmp_path, launched))
+    )
+    assert len(limits(launched)) == 1
+    assert limits(job) == limits(merged(launched, {"launch": {"command": f"{name}=900"}})) == []
+
+
+def test_a_lost_node_leaves_the_figures_of_a_smaller_deployment():
+    plan = planned(SURVIVING)
+    whole = plan["candidates"][0]
+    lost = whole["node_lost"]
+    left = lost.pop("replicas")
+    assert left == plan["placement"]["worst_loss"]["node"]["replicas_left"] < whole["replicas"]
+    small = planned(SURVIVING, serve={"survive_node_loss": False}, layout={"dp": left})
+    assert lost == {key: small["candidates"][0][key] for key in lost}
+    assert small["candidates"][0]["node_lost"] is None
+    assert whole["tpot_ms"] < lost["tpot_ms"] <= 45
+
+
+def test_the_pages_state_what_was_judged():
+    outcome = plan_outcome(SURVIVING)
+    files = plan_files(outcome)
+    assert "Node lost estimates for" in screen_of(outcome)
+    for page in (files["placement-decision.md"], files["report.html"]):
+        for words in ("Node lost", "output tokens 321", "6 requests/s, also with", "are means"):
+            assert words in page
+        assert "TTFT within 1,800 ms; TPOT within 45 ms" in page
+    too_much = merged(SURVIVING, {"serve": {"requests_per_s": 40}})
+    assert "rate missed with node lost" in screen_of(plan_outcome(too_much))
+
+
+def test_more_gpus_are_offered_without_a_pipeline_too():
+    serve = {"input_tokens": 8000, "requests_per_s": 8}
+    cluster = {"nodes": 1, "gpus_per_node": 8, "gpu": "h100-sxm"}
+    job = {"model": "llama-3.1-70b", "cluster": cluster, "serve": serve, "layout": {"tp": 2}}
+    plain, piped = (each for each in planned(job)["remedies"] if "cluster.nodes" in each["change"])
+    assert plain["layout"]["pp"] == 1 < piped["layout"]["pp"] == piped["change"]["layout.pp"]
+    assert plain["change"]["cluster.nodes"] > piped["change"]["cluster.nodes"]
+    for remedy in (plain, piped):
+        assert planned(with_change(job, remedy["change"]))["selected"] == remedy["layout"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "hint"),
+    [({"ttft_ms": 2}, "write 2000."), ({"tpot_ms": 0.04}, "write 40."), ({"tpot_ms": 20}, None)],
+)
+def test_an_objective_that_looks_like_seconds_is_pointed_out(objective, hint):
+    warnings = planned(JOB, serve={"objective": objective})["warnings"]
+    assert [each.rpartition(", ")[2] for each in warnings if "seconds" in each] == [hint] * bool(
+        hint
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({"serve": {"objective": {"ttft_s": 2}}}, "ttft_ms.*multiply seconds by 1,000"),
+        ({"serve": {"reserve_gb": 9}}, "reserve_gib.*divide GB"),
+        ({"serve": {"prompt_tokens": 9}}, "Did you mean input_tokens"),
+        ({"serve": {"objective": {"p99_ttft_ms": 9}}}, "Objectives are means.*ttft_ms"),
+        ({"serve": {"tpot_p95": 9}}, "Objectives are means.*tpot_ms"),
+        ({"model": {"name": "llama-3.1-8b"}}, "Did you mean config"),
+    ],
+)
+def test_a_key_from_another_tool_gets_its_own_advice(change, advice):
+    with pytest.raises(rankplan.InputError, match=advice):
+        planned(JOB, **change)
+
+
+@pytest.mark.parametrize(("gb_s", "word"), [(40, "busiest"), (2, "bottleneck")])
+def test_a_link_is_a_bottleneck_only_with_a_real_share_of_the_time(gb_s, word):
+    links = {"intra_node": {"bandwidth_gb_s": gb_s, "latency_us": 1}}
+    cluster = {"base": "1x dgx-h100", "links": links}
+    outcome = plan_outcome(merged(JOB, {"cluster": cluster, "serve": {"concurrency": 128}}))
+    marks = re.findall(r"◀ (\w+), ([\d.]+)% of TPOT", plan_files(outcome)["report.html"])
+    ((said, percent),) = set(marks)
+    sent_ms = 2 * 24 * 32 * 2048 * 2 / gb_s / 1e6  # two all-reduces a layer, in a ring of two
+    assert said == word
+    assert float(percent) == pytest.approx(100 * sent_ms / outcome.record.chosen.tpot_ms, abs=0.5)
