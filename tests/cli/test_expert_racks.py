@@ -161,7 +161,8 @@ def test_repair_says_that_it_splits_a_group_and_offers_a_smaller_dp(tmp_path):
     plan = planned(tmp_path, (16, 16, 5), 64, 128)
     done, names = repaired(plan, hosts_in(plan)[:1])
     assert split_runs(names, (16, 16, 5), 16) == done["after"]["split_groups"] == 1
-    assert "leave 1 expert group split. DP 64 would keep all whole" in done["message"]
+    assert "leave 1 expert group split." in done["message"]
+    assert "DP 64 would keep all expert groups whole" in done["remedies"][0]["message"]
 
 
 def test_a_smaller_dp_has_only_whole_expert_groups(tmp_path):

@@ -7,6 +7,8 @@ from rankplan.cost.collectives import Rates, Route
 from rankplan.cost.fabric import Fabric
 from rankplan.cost.flows import seating_of
 from rankplan.place import lines, plain, refine
+from rankplan.place.boundaries import boundary_of
+from rankplan.place.even import evened
 from rankplan.place.orders import host_orders
 from rankplan.place.pool import Pool
 from rankplan.place.scores import (
@@ -97,6 +99,25 @@ def _refined(request: Request, traffic: Traffic, pool: Pool, fabric: Fabric, hos
     return refine.refined(hosts, refine.classes_of(pool, fabric), pick)
 
 
+def _plain_orders(pool: Pool, fabric: Fabric) -> list[Ints]:
+    return [plain.by_topology(pool, fabric), plain.by_host_name(pool)]
+
+
+def _rivals(
+    request: Request, traffic: Traffic, seats: FreeSeats, fabric: Fabric, own: Ints
+) -> list[Ints]:
+    """The plain orders, if the policy could prefer them, and `own` with split experts evened."""
+    layout, pool = request.layout, seats.pool
+    orders = [each[: len(own)] for each in _plain_orders(pool, fabric)]
+    if request.policy == "boundaries":
+        rows = least_split(traffic, fabric, np.array([*orders, own]))
+        orders = [orders[row] for row in rows if row < len(orders)]
+    hosts = expert_hosts(layout, request.order, seats.width) or 1
+    if hosts > 1 and boundary_of("ep", layout.expert_ranks, fabric) == "nvlink_domain":
+        orders += evened(own.reshape(-1, hosts), pool.nodes, -(-layout.tp // seats.width), fabric)
+    return list({each.tobytes(): each for each in orders if (each != own).any()}.values())
+
+
 def _on_full_nodes(request: Request, seats: FreeSeats, fabric: Fabric) -> Placed:
     """Every order seats the ranks alike, so their flows are worked out once."""
     layout, pool = request.layout, seats.pool
@@ -109,12 +130,13 @@ def _on_full_nodes(request: Request, seats: FreeSeats, fabric: Fabric) -> Placed
     irregular = host_extents(layout, request.order, seats.width) is None
     if irregular and request.thorough and len(first) <= lines.MOST_HOSTS:
         orders = np.vstack([orders, lines.line_orders(traffic, pool)])
-    if request.policy == "fastest":
-        orders = np.vstack([orders, plain.by_topology(pool, fabric)[: len(first)]])
-        if small:
-            bounded = _on_full_nodes(replace(request, policy="boundaries"), seats, fabric)
-            orders = np.vstack([orders, bounded.placement.hosts])
+    if request.policy == "fastest" and small:
+        bounded = _on_full_nodes(replace(request, policy="boundaries"), seats, fabric)
+        orders = np.vstack([orders, bounded.placement.hosts])
     scores = score(traffic, fabric, orders, request.price)
+    if rivals := _rivals(request, traffic, seats, fabric, orders[best(scores, request.policy)]):
+        orders = np.vstack([orders, rivals])
+        scores = joined([scores, score(traffic, fabric, np.array(rivals), request.price)])
     chosen = best(scores, request.policy)
     hosts = orders[chosen]
     if small and not _is_optimal(request, traffic, fabric, hosts, scores.of(chosen)):
@@ -131,7 +153,9 @@ def _on_ragged_nodes(request: Request, seats: FreeSeats, fabric: Fabric) -> Plac
         np.union1d(np.flatnonzero(seats.counts == seats.width), list(bundled)).astype(np.int64)
     )
     members = {int(pool.nodes[first]): pool.nodes[each].tolist() for first, each in bundled.items()}
-    orders = [pool.nodes, plain.by_topology(pool, fabric)]
+    orders = list(
+        {each.tobytes(): each for each in (pool.nodes, *_plain_orders(pool, fabric))}.values()
+    )
     if len(units) * seats.width >= layout.gpus:
         for order in host_orders(layout, request.order, seats.width, units, fabric).tolist():
             orders.append(np.array([node for unit in order for node in members.get(unit, [unit])]))

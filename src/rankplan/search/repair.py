@@ -1,32 +1,41 @@
 """Plan again after nodes are lost: on spares if there are enough, or else smaller."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
 from rankplan.cost.fabric import build_fabric
 from rankplan.errors import InputError
+from rankplan.hostlist import some_hosts
 from rankplan.place.listed import seats_by_team
 from rankplan.place.repair import mend_serving, mend_training
 from rankplan.plural import counted, listed
 from rankplan.search.allocation import pinned, request_of
 from rankplan.search.common import divisors
+from rankplan.search.repair_remedies import fresh_search, how_to, keys_for, tokens_per_s
 from rankplan.search.serving.plan import plan_serving
 from rankplan.search.training.plan import plan_training
 from rankplan.spec.hardware import Hardware
-from rankplan.spec.job import Job, Serving, Training
+from rankplan.spec.job import Job, Origin, Serving, Training
 from rankplan.spec.layout import AXES, Layout, Pins
 from rankplan.spec.placement import Bools, Placement
-from rankplan.spec.plan import Outcome, TrainingCandidate
+from rankplan.spec.plan import Outcome, Remedy, TrainingCandidate
 from rankplan.spec.repair import Move, Repair, Standing, Status
-
-Attempt = tuple[Outcome | None, str]  # the new plan, and what the user must know about it
 
 MOST_SIZES_TRIED = 16
 # A larger batch always looks faster, so one is taken for the schedule's sake only this near.
 MOST_BATCH_CHANGE = 0.1
+LEAST_SLOWDOWN_SAID = 0.01
+
+
+class Attempt(NamedTuple):
+    outcome: Outcome | None
+    words: str  # what the user must know about it
+    remedies: tuple[Remedy, ...] = ()
 
 
 def _indices(hardware: Hardware, names: Sequence[str]) -> frozenset[int]:
@@ -54,6 +63,25 @@ def _without(hardware: Hardware, lost: frozenset[int]) -> Hardware:
     )
 
 
+def _after_loss(plan: Outcome, old: Placement, lost: frozenset[int]) -> Job:
+    job, hardware = plan.job, _without(plan.job.hardware, lost)
+    origin = job.origin or Origin(
+        pins=job.pins,
+        gpus=job.workload.gpus,
+        global_batch=plan.record.assumptions.global_batch,
+        layout=old.layout,
+        tokens_per_s=tokens_per_s(plan),
+    )
+    names = (hardware.cluster.nodes[at].name for at in sorted(lost))
+    origin = replace(origin, lost=tuple(dict.fromkeys((*origin.lost, *names))))
+    key = f"{plan.record.kind}.gpus"
+    defaults = tuple(
+        replace(each, value=str(hardware.free_gpus)) if each.key == key else each
+        for each in job.defaults
+    )
+    return replace(job, hardware=hardware, defaults=defaults, origin=origin)
+
+
 def _batch_unit(settings: Layout | Pins, pp: int) -> int:
     """The sequences that a replica's share of the batch must be a multiple of."""
     return (settings.micro_batch or 1) * (pp if (settings.virtual_stages or 1) > 1 else 1)
@@ -75,11 +103,6 @@ def _plans_at(job: Job, training: Training, layout: Layout) -> Iterator[Outcome]
     for batch in dict.fromkeys((nearest, suited if near_enough else nearest)):
         work = replace(training, global_batch=batch, gpus=training.gpus and layout.gpus)
         yield plan_training(replace(_with_degrees(job, layout), workload=work), work)
-
-
-def _tokens_per_s(outcome: Outcome) -> float:
-    chosen = outcome.record.chosen
-    return chosen.tokens_per_s if isinstance(chosen, TrainingCandidate) else 0.0
 
 
 def _settings_words(old: Layout, new: Layout) -> str:
@@ -113,7 +136,7 @@ def _fastest(job: Job, training: Training, layout: Layout, *, whole: bool) -> At
     """The DP with most tokens a second, or why none passes. `whole` puts experts before that."""
 
     def worth(outcome: Outcome) -> tuple[bool, float]:
-        return not (whole and _split_experts(outcome)), _tokens_per_s(outcome)
+        return not (whole and _split_experts(outcome)), tokens_per_s(outcome)
 
     best: Outcome | None = None
     why = ""
@@ -128,34 +151,37 @@ def _fastest(job: Job, training: Training, layout: Layout, *, whole: bool) -> At
             why = why or f"DP {dp} does not pass. {nearest.reasons[0].message}"
             if "does_not_fit" in nearest.codes:
                 break  # fewer replicas only hold larger shards
-    return best, why
+    return Attempt(best, why)
 
 
 def _afresh(job: Job, training: Training, layout: Layout, *, whole: bool) -> Attempt:
-    outcome, why = _fastest(job, training, layout, whole=whole)
+    outcome, why, _ = _fastest(job, training, layout, whole=whole)
     if outcome is None or (new := outcome.record.selected) is None:
-        return None, why
+        return Attempt(None, why)
     words = "All ranks are placed afresh. "
     if new.dp < _largest_dp(job, layout):
         intact = " with its expert groups whole" if whole and not _split_experts(outcome) else ""
         words += f"No larger DP that passes{intact} is estimated to train as many tokens a second. "
     batch = outcome.record.assumptions.global_batch or training.global_batch
     words += _batch_words(training.global_batch, batch, new)
-    return outcome, words + _settings_words(layout, new)
+    return Attempt(outcome, words + _settings_words(layout, new))
 
 
 def _with_split_experts(mended: Outcome, fresh: Attempt, dp: int) -> Attempt:
     """A fresh plan of the same size is taken if its groups are whole, and a smaller one offered."""
-    split, other = counted(_split_experts(mended), "expert group"), fresh[0]
+    split, other = counted(_split_experts(mended), "expert group"), fresh.outcome
     words = f"The spares leave {split} split."
     if other is None or other.placement is None or _split_experts(other):
-        return mended, words
+        return Attempt(mended, words)
     if other.placement.layout.dp == dp:
         return fresh
-    return mended, (
-        f"{words} DP {other.placement.layout.dp} would keep all whole, at an estimated "
-        f"{_tokens_per_s(other) / _tokens_per_s(mended):.0%} of these tokens a second. For that, "
-        "plan again with it as layout.dp, and without the lost nodes."
+    layout, keys = other.placement.layout, keys_for(other.job)
+    message = (
+        f"DP {layout.dp} would keep all expert groups whole, at an estimated "
+        f"{tokens_per_s(other) / tokens_per_s(mended):.0%} of these tokens a second. {how_to(keys)}"
+    )
+    return Attempt(
+        mended, words, (Remedy(kind="pins", change=keys, layout=layout, message=message),)
     )
 
 
@@ -174,11 +200,12 @@ def _training(plan: Outcome, job: Job, training: Training, old: Placement) -> At
     if _split_experts(outcome) > split:
         return _with_split_experts(outcome, _afresh(job, training, layout, whole=True), layout.dp)
     if survivors := int((mended.hosts != old.hosts).sum()) - len(lost):
-        return outcome, (
+        return Attempt(
+            outcome,
             f"To keep expert groups whole, the ranks of {counted(survivors, 'healthy node')} move "
-            "too. All others stay where they were."
+            "too. All others stay where they were.",
         )
-    return outcome, "All other ranks stay where they were."
+    return Attempt(outcome, "All other ranks stay where they were.")
 
 
 def _loads(serving: Serving) -> Iterator[tuple[Serving, str]]:
@@ -196,10 +223,15 @@ def _loads(serving: Serving) -> Iterator[tuple[Serving, str]]:
         )
 
 
+def _saying_so(outcome: Outcome, lost: Sequence[str]) -> Outcome:
+    rationale = f"{outcome.record.rationale} The layout is kept after losing {some_hosts(lost)}."
+    return replace(outcome, record=replace(outcome.record, rationale=rationale))
+
+
 def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -> Attempt:
     mended = mend_serving(old, lost, build_fabric(job.hardware))
     if mended is None:
-        return None, "They are not on nodes that can hold one."
+        return Attempt(None, "They are not on nodes that can hold one.")
     layout, least, words = mended.layout, serving.objective.min_replicas, ""
     if layout.dp < old.layout.dp:
         words = " The last ones fill any gaps in the numbering."
@@ -213,8 +245,9 @@ def _serving(job: Job, serving: Serving, old: Placement, lost: frozenset[int]) -
     for load, note in _loads(serving):
         outcome = plan_serving(replace(job, pins=pins, workload=load), load, mended)
         if outcome.placement is not None:
-            return outcome, f"All other replicas keep their GPUs.{words}{note}"
-    return None, outcome.record.rationale
+            kept = _saying_so(outcome, job.origin.lost if job.origin else ())
+            return Attempt(kept, f"All other replicas keep their GPUs.{words}{note}")
+    return Attempt(None, outcome.record.rationale)
 
 
 def _standing(outcome: Outcome, placement: Placement) -> Standing:
@@ -222,6 +255,7 @@ def _standing(outcome: Outcome, placement: Placement) -> Standing:
     standing = Standing(
         layout=placement.layout,
         split_groups=len(record.placement.violations),
+        split_by_axis=dict(Counter(each.axis for each in record.placement.violations)),
         spare_nodes=len(outcome.job.hardware.free) - len(placement.hosts),
     )
     if not isinstance(chosen, TrainingCandidate):
@@ -263,20 +297,39 @@ def _moves(old: Placement, new: Placement, job: Job) -> tuple[Move, ...]:
 
 def _attempt(plan: Outcome, job: Job, old: Placement, lost: frozenset[int]) -> Attempt:
     if lost.isdisjoint(old.hosts.tolist()):
-        assumptions = replace(plan.record.assumptions, topology=job.hardware.description)
-        return replace(plan, job=job, record=replace(plan.record, assumptions=assumptions)), ""
+        hardware = job.hardware
+        given = replace(
+            plan.record.assumptions, topology=hardware.description, defaults=job.defaults
+        )
+        same = replace(plan, job=job, record=replace(plan.record, assumptions=given))
+        return Attempt(
+            _saying_so(same, [hardware.cluster.nodes[at].name for at in sorted(lost)]), ""
+        )
     if job.hardware.free_gpus < old.layout.replica_gpus:
-        return None, ""
+        return Attempt(None, "")
     if isinstance(job.workload, Serving):
         return _serving(job, job.workload, old, lost)
     return _training(plan, job, job.workload, old)
 
 
+def _slowdown(before: Standing, after: Standing) -> str:
+    if not before.tokens_per_s or not after.tokens_per_s:
+        return ""
+    if (share := 1 - after.tokens_per_s / before.tokens_per_s) < LEAST_SLOWDOWN_SAID:
+        return ""
+    words = f" The job is slower, with an estimated {share:.0%} fewer tokens a second"
+    if before.step_time_s and after.step_time_s and before.global_batch == after.global_batch:
+        words += f": a step goes from {before.step_time_s:.3g} s to {after.step_time_s:.3g} s"
+    return f"{words}."
+
+
 def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair, Outcome | None]:
     """What the loss of these nodes comes to, and the new plan if there is one."""
     lost = _indices(plan.job.hardware, names)
-    job = replace(plan.job, hardware=_without(plan.job.hardware, lost))
-    outcome, words = _attempt(plan, job, old, lost)
+    job = _after_loss(plan, old, lost)
+    outcome, words, remedies = _attempt(plan, job, old, lost)
+    if outcome is None or outcome.placement is not old:
+        remedies += fresh_search(job, outcome)
     left = (
         f"What is left is {counted(job.hardware.free_gpus, 'GPU')} on "
         f"{counted(len(job.hardware.free), 'node')}, and a replica takes "
@@ -287,6 +340,7 @@ def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair,
         message=f"Not one replica can run. {left} {words}".strip(),
         lost=tuple(names),
         before=_standing(plan, old),
+        remedies=remedies,
     )
     if outcome is None or (new := outcome.placement) is None:
         return failed, None
@@ -300,6 +354,7 @@ def repair(plan: Outcome, old: Placement, names: Sequence[str]) -> tuple[Repair,
         status = "smaller"
         message = f"Too few spares: DP goes from {old.layout.dp} to {new.layout.dp}. {left} {words}"
     after = _standing(outcome, new)
+    message += _slowdown(failed.before, after)
     return replace(
         failed, status=status, message=message, moved_ranks=moved, moves=moves, after=after
     ), outcome

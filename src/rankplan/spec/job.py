@@ -103,6 +103,17 @@ class Launch(Value, frozen=True, kw_only=True):
     queue: str | None = None
 
 
+class Origin(Value, frozen=True, kw_only=True):
+    """What a job was before its first repair, which pins the degrees and may change the batch."""
+
+    lost: tuple[str, ...] = ()  # in all repairs since
+    pins: Pins  # the user's own
+    gpus: int | None
+    global_batch: int | None
+    layout: Layout
+    tokens_per_s: float  # of training
+
+
 class Job(Value, frozen=True, kw_only=True):
     """For training, `model.shape` and the GPU's rates are always known, if only by assumption."""
 
@@ -114,3 +125,4 @@ class Job(Value, frozen=True, kw_only=True):
     launch: Launch | None = None
     defaults: tuple[Default, ...] = ()
     warnings: tuple[str, ...] = ()
+    origin: Origin | None = None  # of a repaired plan

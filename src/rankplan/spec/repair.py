@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from rankplan.spec.layout import Layout
+from rankplan.spec.layout import GroupAxis, Layout
+from rankplan.spec.plan import Remedy
 from rankplan.spec.value import Value
 
 Status = Literal["unchanged", "repaired", "smaller", "impossible"]
@@ -22,6 +23,7 @@ class Standing(Value, frozen=True, kw_only=True):
 
     layout: Layout
     split_groups: int
+    split_by_axis: dict[GroupAxis, int]
     spare_nodes: int
     step_time_s: float | None = None
     tokens_per_s: float | None = None
@@ -37,3 +39,4 @@ class Repair(Value, frozen=True, kw_only=True):
     moves: tuple[Move, ...] = ()
     before: Standing
     after: Standing | None = None
+    remedies: tuple[Remedy, ...] = ()  # other plans, for which the job must be planned again

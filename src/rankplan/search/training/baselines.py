@@ -10,12 +10,19 @@ from rankplan.place import plain
 from rankplan.place.scores import Traffic, rates_of, split_groups, traffic_of
 from rankplan.place.seating import dealt, free_seats, seated
 from rankplan.place.training import Placed
+from rankplan.plural import counted
 from rankplan.search.common import Site
+from rankplan.spec.job import Policy
 from rankplan.spec.layout import Layout
 from rankplan.spec.placement import Ints
 from rankplan.spec.plan import Baseline, Bottleneck
 
 NIL_GAIN = 0.001
+_ORDERS = {
+    "topology_sort": "a plain topology sort",
+    "host_name": "host-name order",
+    "round_robin": "round robin",
+}
 
 
 def _baseline(case: Case, work: Work, traffic: Traffic, hosts: Ints, site: Site) -> Baseline:
@@ -81,15 +88,33 @@ def anchored(compared: dict[str, Baseline], step_s: float) -> dict[str, Baseline
     return {name: scaled(each) for name, each in compared.items()}
 
 
-def gain_note(compared: dict[str, Baseline]) -> str:
+def _why_slower(name: str, compared: dict[str, Baseline], policy: Policy) -> str:
+    own, other = compared["plan"].split_groups, compared[name].split_groups
+    splits = f"{counted(own, 'group')} against {other:,}"
+    if policy == "boundaries" and own < other:
+        return f"The boundaries policy puts whole groups before time, and splits {splits}."
+    if name == "round_robin":
+        return "It deals ranks out one by one, and a plan only orders whole hosts."
+    if policy == "boundaries":
+        return f"The boundaries policy keeps inner groups whole first, and splits {splits}."
+    return "The hosts were ordered for other settings of these degrees."
+
+
+def gain_notes(compared: dict[str, Baseline], policy: Policy, *, mended: bool) -> tuple[str, ...]:
+    """The gain over a topology sort, and every order that beats the plan."""
     plan, sort = compared["plan"], compared["topology_sort"]
-    gain = sort.step_time_s / plan.step_time_s - 1
-    if gain >= NIL_GAIN:
-        return f"A plain topology sort would be an estimated {gain:.1%} slower."
-    kept = f"{plan.split_groups:,} groups beyond their boundary against {sort.split_groups:,}"
-    if gain <= -NIL_GAIN:
-        return (
-            f"A plain topology sort would be an estimated {-gain:.1%} faster. This plan has {kept}."
-        )
-    fewer = f", with {kept}" if plan.split_groups < sort.split_groups else ""
-    return f"The gain in step time over a plain topology sort is nil{fewer}."
+    gains = {name: compared[name].step_time_s / plan.step_time_s - 1 for name in _ORDERS}
+    notes = []
+    if (gain := gains["topology_sort"]) >= NIL_GAIN:
+        notes.append(f"A plain topology sort would be an estimated {gain:.1%} slower.")
+    elif gain > -NIL_GAIN:
+        kept = f"{plan.split_groups:,} groups beyond their boundary against {sort.split_groups:,}"
+        fewer = f", with {kept}" if plan.split_groups < sort.split_groups else ""
+        notes.append(f"The gain in step time over a plain topology sort is nil{fewer}.")
+    if faster := sorted((n for n in gains if gains[n] <= -NIL_GAIN), key=gains.__getitem__):
+        first, *rest = faster
+        words = f"{_ORDERS[first].capitalize()} would be an estimated {-gains[first]:.1%} faster"
+        words += "".join(f", {_ORDERS[name]} {-gains[name]:.1%}" for name in rest)
+        why = "A repair moves few ranks." if mended else _why_slower(first, compared, policy)
+        notes.append(f"{words}. {why}")
+    return tuple(notes)

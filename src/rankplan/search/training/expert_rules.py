@@ -26,13 +26,13 @@ def _size_rules(experts: Experts, layouts: Layouts) -> list[Rule]:
     ]
 
 
-def _grid_rules(case: Case, layouts: Layouts) -> list[Rule]:
+def _grid_rules(case: Case, experts: Experts, layouts: Layouts) -> list[Rule]:
     name, group = case.training.framework, layouts.expert_tp * layouts.ep
     folds = layouts.tp * layouts.cp * layouts.dp % group == 0
     reordered = rank_order(case.training) != case.framework.order
     return [
         Rule(
-            ~folds,
+            ~folds & (experts.count % layouts.ep == 0),  # else EP must change anyway
             "EP {ep} × expert TP {expert_tp} does not divide a stage's TP {tp} × CP {cp} × "
             "DP {dp} ranks.",
         ),
@@ -81,6 +81,6 @@ def expert_rules(case: Case, layouts: Layouts) -> list[Rule]:
         return []
     return [
         *_size_rules(experts, layouts),
-        *_grid_rules(case, layouts),
+        *_grid_rules(case, experts, layouts),
         *_framework_rules(case, experts, layouts),
     ]

@@ -2,9 +2,13 @@
 
 from collections import Counter
 
+from rankplan.hostlist import some_hosts
 from rankplan.plural import counted
-from rankplan.spec.layout import axis_name
+from rankplan.spec.job import Job, Origin
+from rankplan.spec.layout import DEGREES, Layout, Pins, axis_name
 from rankplan.spec.plan import PlacementRecord, TrainingCandidate
+
+FEW_SPARES = 0.25  # of the nodes in use
 
 
 def _settings(candidate: TrainingCandidate) -> str:
@@ -29,13 +33,30 @@ def _placement(placed: PlacementRecord, boundaries_known: bool) -> str:
     return f"{words}. The job is one failure domain: the loss of any GPU stops it."
 
 
-def _standing(candidates: list[TrainingCandidate], fastest_s: float) -> str:
+def _alone(layout: Layout, pins: Pins) -> str:
+    pinned = [axis for axis in DEGREES if getattr(pins, axis)]
+    if pinned and all(axis in pinned or layout.degree(axis) == 1 for axis in DEGREES):
+        return "is pinned, and passes"
+    names = f" with {', '.join(map(axis_name, pinned))} pinned" if pinned else ""
+    return f"is the only set of degrees that passes{names}"
+
+
+def _repaired(layout: Layout, origin: Origin) -> str:
+    shrunk = f", but for DP, which was {origin.layout.dp}" * (layout.dp != origin.layout.dp)
+    return (
+        f"This is a repair: {layout.label} is kept after losing {some_hosts(origin.lost)}{shrunk}."
+    )
+
+
+def _standing(candidates: list[TrainingCandidate], fastest_s: float, job: Job) -> str:
     top = candidates[0]
+    if job.origin:
+        return _repaired(top.layout, job.origin)
     passing = len({each.layout.label for each in candidates if each.passes})
     sets = "listed sets of degrees" if top.expert_tp else "sets of degrees"
     words = f"is the fastest of the {passing} {sets} that pass"
     if passing == 1:
-        words = "is the only set of degrees that passes"
+        words = _alone(top.layout, job.pins)
     elif top.step_time_s > fastest_s * (1 + 1e-6):
         words = f"is the simplest within 1% of the fastest; {passing} {sets} pass"
     if close := sum(each.too_close_to_call for each in candidates):
@@ -46,6 +67,7 @@ def _standing(candidates: list[TrainingCandidate], fastest_s: float) -> str:
 
 
 def rationale(
+    job: Job,
     candidates: list[TrainingCandidate],
     fastest_s: float,
     placed: PlacementRecord,
@@ -55,4 +77,15 @@ def rationale(
     if not top.passes:
         why = " ".join(reason.message for reason in top.reasons)
         return f"No layout passes. The nearest is {_settings(top)}. {why}"
-    return f"{_standing(candidates, fastest_s)} {_placement(placed, boundaries_known)}"
+    return f"{_standing(candidates, fastest_s, job)} {_placement(placed, boundaries_known)}"
+
+
+def shrink_notes(layout: Layout, hosts: int, free_nodes: int) -> tuple[str, ...]:
+    spares = free_nodes - hosts
+    if layout.replicas > 1 or hosts == 1 or spares >= FEW_SPARES * hosts:
+        return ()
+    beyond = f"more than its {counted(spares, 'spare')}" if spares else "any node"
+    return (
+        f"With one replica, the job cannot shrink on repair: to lose {beyond} takes a new layout "
+        "and a resharded checkpoint.",
+    )

@@ -16,7 +16,7 @@ from rankplan.search.common import (
     site_of,
 )
 from rankplan.search.training import explain, uncertainty
-from rankplan.search.training.baselines import anchored, baselines, gain_note
+from rankplan.search.training.baselines import anchored, baselines, gain_notes
 from rankplan.search.training.measured import Field, field_of
 from rankplan.search.training.ranking import Entry, ranked, worth_listing
 from rankplan.search.training.remedies import remedies_for
@@ -82,7 +82,12 @@ def _other_policy(field: Field, top: Entry, fastest_s: float) -> OtherPolicy | N
 
 
 def _placement_record(
-    timer: Timer, top: Entry, placed: Placed, bindings: tuple[tuple[Binding, ...], ...]
+    timer: Timer,
+    top: Entry,
+    placed: Placed,
+    bindings: tuple[tuple[Binding, ...], ...],
+    *,
+    mended: bool,
 ) -> PlacementRecord:
     job, site, placement = timer.job, timer.site, placed.placement
     hosts, cluster = placement.hosts.tolist(), job.hardware.cluster
@@ -96,7 +101,11 @@ def _placement_record(
         violations=violations(placement, site.fabric),
         failure_domains=failures.whole_job(placement, bindings, cluster),
         baselines=compared,
-        notes=(gain_note(compared), *position_notes(site, hosts)),
+        notes=(
+            *gain_notes(compared, job.policy, mended=mended),
+            *position_notes(site, hosts),
+            *explain.shrink_notes(placement.layout, len(hosts), len(job.hardware.free)),
+        ),
     )
 
 
@@ -117,13 +126,16 @@ def plan_training(job: Job, training: Training, fixed: Placement | None = None) 
     if placed:
         placement = replace(placed.placement, layout=top.layout)
         bindings = bind(placement, job.hardware.cluster)
-        where = _placement_record(timer, entries[0], replace(placed, placement=placement), bindings)
+        placed, mended = replace(placed, placement=placement), bool(fixed and job.origin)
+        where = _placement_record(timer, entries[0], placed, bindings, mended=mended)
         if job.policy == "boundaries" and not fixed:
             where = replace(where, other_policy=_other_policy(field, entries[0], fastest_s))
     record = PlanRecord(
         kind="train",
         selected=top.layout if top.passes else None,
-        rationale=explain.rationale(candidates, fastest_s, where, bool(site.fabric.known.any())),
+        rationale=explain.rationale(
+            job, candidates, fastest_s, where, bool(site.fabric.known.any())
+        ),
         binding_constraints=top.codes,
         remedies=() if top.passes else remedies_for(job, training, site, screened),
         warnings=job.warnings + field.warnings,

@@ -57,13 +57,14 @@ def ranked(entries: list[Entry]) -> tuple[list[Entry], float]:
     """Best first, and the least time of any that was placed, which no unplaced one goes before."""
     fastest_s = min((each.step_s for each in entries if each.timed.placed), default=0.0)
     screens = {each.timer.screened for each in entries}
-    masks = {each: (each.passes, each.fits) for each in screens}
+    masks = {each: (each.start_faults, each.tp_strays, each.fits) for each in screens}
 
     def ranking(each: Entry) -> tuple[object, ...]:
         screened, row = each.timer.screened, each.timed.row
-        passes, fits = (mask[row] for mask in masks[screened])
+        faults, strays, fits = (mask[row] for mask in masks[screened])
         figure = max(each.step_s, fastest_s) if fits else screened.memory_gib[row]
-        return (not passes, not fits, figure, not each.timed.placed)
+        # The nearest miss has the fewest reasons, so that the user's own slip stands alone.
+        return (faults, int(strays) + (not fits), not fits, figure, not each.timed.placed)
 
     ordered = sorted(entries, key=ranking)
     if not fastest_s:

@@ -78,12 +78,14 @@ def _schedule_rules(case: Case, layouts: Layouts) -> list[Rule]:
     framework, name, layers = case.framework, case.training.framework, case.shape.layers
     batch, pp, interleaved = case.training.global_batch, layouts.pp, layouts.virtual_stages > 1
     count, spare = np.divmod(batch, layouts.dp * layouts.micro_batch)
+    shared = batch % layouts.dp == 0
     unit, needs = pp, "be a multiple of PP {pp}"
     if framework.uneven_rounds:
         unit, needs = np.maximum(count // pp, 1), "form equal rounds of at least PP {pp}"
     return [
+        Rule(~shared, f"The global batch of {batch} does not divide by DP {{dp}}."),
         Rule(
-            spare > 0,
+            shared & (spare > 0),
             f"The global batch of {batch} does not divide by DP {{dp}} × micro-batch "
             "{micro_batch}.",
         ),

@@ -19,6 +19,10 @@ from rankplan.spec.plan import Reason
 from rankplan.spec.value import Value
 
 
+def _faults(rules: list[Rule], rows: int) -> Ints:
+    return functools.reduce(np.add, (rule.broken for rule in rules), np.zeros(rows, dtype=np.int64))
+
+
 class Screened(Value, frozen=True, kw_only=True, eq=False):
     """One entry a row of `space`. If any layout starts, those that do not are only counted."""
 
@@ -44,6 +48,10 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
         return self.starts & self.fits & ~self.tp_strays
 
     @property
+    def start_faults(self) -> Ints:
+        return _faults(self.rules, len(self.starts))
+
+    @property
     def rejected(self) -> dict[str, int]:
         """Each layout counts once, for the first of these that stops it."""
         counts = {
@@ -57,11 +65,12 @@ class Screened(Value, frozen=True, kw_only=True, eq=False):
 def _offered(case: Case, space: Space) -> tuple[Space, int, list[Rule]]:
     """The rows that start and a count of the rest, or else those nearest to it and their faults."""
     starts = ~functools.reduce(np.logical_or, (r.broken for r in start_rules(case, space.layouts)))
-    busy = busy_enough(space.layouts, starts)
     if starts.any():
+        busy = busy_enough(space.layouts, starts)
         return space.take(busy & starts), int(np.sum(busy & ~starts)), []
-    space = space.take(busy)
-    faults = np.sum([rule.broken for rule in start_rules(case, space.layouts)], axis=0)
+    faults = _faults(start_rules(case, space.layouts), len(space.layouts))
+    busy = busy_enough(space.layouts, faults == faults.min())
+    space, faults = space.take(busy), faults[busy]
     fewest = faults[first_of_each(space.degrees_of_row, faults)][space.degrees_of_row]
     space, left_out = space.take(faults == fewest), int(np.sum(faults > fewest))
     return space, left_out, start_rules(case, space.layouts)

@@ -121,14 +121,14 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
                 spare.append(replace(replica, dp=widest_dp(whole, replica.attention_dp)))
             if replica.gpus * (job.pins.dp or most) == case.training.gpus:
                 exact.append(replace(replica, dp=job.pins.dp or most))
-    return _whole_groups(exact or spare)
+    # Beside a pinned EP that folds nowhere else, only a TP with faults of its own would be left.
+    return (exact or spare) if job.pins.ep else _whole_groups(exact or spare)
 
 
 def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
-    """The layouts that use most of the GPUs that any that starts can use."""
+    """The layouts that use most of the GPUs that any that starts, or comes nearest, can use."""
     gpus = layouts.gpus
-    most = int(np.max(gpus[starts] if starts.any() else gpus))
-    return gpus > (1 - MOST_IDLE_SHARE) * most
+    return gpus > (1 - MOST_IDLE_SHARE) * int(np.max(gpus[starts]))
 
 
 def _virtual_stages(case: Case, pp: int) -> list[int]:
@@ -148,9 +148,11 @@ def _schedules(case: Case, pins: Pins, degrees: list[Layout]) -> Ints:
 
     @functools.cache
     def of(pp: int, dp: int) -> Ints:
-        replica_batch = max(case.training.global_batch // dp, 1)
+        replica_batch, rest = divmod(case.training.global_batch, dp)
         chunks = options(pins.virtual_stages, _virtual_stages(case, pp))
-        sizes = options(pins.micro_batch, divisors(replica_batch, MOST_MICRO_BATCH))
+        sizes = options(
+            pins.micro_batch, [1] if rest else divisors(replica_batch, MOST_MICRO_BATCH)
+        )
         return np.array(list(itertools.product(chunks, sizes)))
 
     found = [of(each.pp, each.dp) for each in degrees]
