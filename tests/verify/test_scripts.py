@@ -60,7 +60,7 @@ spec:
         args:
         - |
           cd /app
-          torchrun --nnodes 4 --rdzv-backend=$(BACKEND) train.py
+          torchrun --nnodes 4 --rdzv-backend=$(BACKEND) --node-rank $JOB_COMPLETION_INDEX t.py
 """
 FOUR = "export CUDA_VISIBLE_DEVICES=0,1,2,3\n"
 BY_CASE = "case $SLURM_LOCALID in 0) N=mlx5_0;; *) N=mlx5_1;; esac; export NCCL_IB_HCA=$N"
@@ -68,6 +68,7 @@ BY_INDEX = "N=(mlx5_0 mlx5_1); i=$LOCAL_RANK; export NCCL_IB_HCA=${N[$i]}"
 TRAPS = [
     (SOUND, "static", "c10d", "rank_order_discarded fault 10"),
     (SOUND, "static", "$BACKEND", "unresolved unknown 10"),
+    (SOUND, " --node-rank=\\$SLURM_PROCID", "", "node_rank_missing fault 10"),
     (SOUND, "PROCID", "NODEID", "rank_order_discarded fault 10"),
     (SOUND, "-n 4", "-N4 -n 4", "nodes_with_arbitrary fault 9"),
     (
@@ -79,7 +80,7 @@ TRAPS = [
     (SOUND, "'=mlx5_0,", "'mlx5_0,", "nic_prefix_match fault 3"),
     (SOUND, ",mlx5_1", "", "one_nic_per_node fault 3"),
     (SOUND, "'=mlx5_0,mlx5_1'", "$NICS", "unresolved unknown 3"),
-    (SOUND, "'=mlx5_0,mlx5_1'", "=ib0,ib1", "nic_not_found caution 3"),
+    (SOUND, "'=mlx5_0,mlx5_1'", "=ib0,ib1", "nic_not_found fault 3"),
     (SOUND, "0,1,2,3", "0,2,1,3", "gpu_order_permuted fault 4"),
     (SOUND, "CONNECTIONS=1", "CONNECTIONS=8", "max_connections fault 4"),
     (SOUND, " CUDA_DEVICE_MAX_CONNECTIONS=1", "", "max_connections caution 10"),

@@ -21,7 +21,7 @@ class Auditor(Protocol):
 # Every auditor that recognises a text judges it: a script can hold a layout as well.
 AUDITORS: Mapping[str, Auditor] = {
     "a layout, or a framework's command or config": layouts,
-    "a launch script": scripts,
+    "a launch script or a Kubernetes manifest": scripts,
     "a hostfile, a probe's output or an NCCL_DEBUG=INFO log": ranks,
 }
 

@@ -1,14 +1,13 @@
 """A layout's settings on a command line, alone or in a script or a Kubernetes manifest."""
 
 import re
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from msgspec.structs import replace
 
-from rankplan.readers.documents import load_document
 from rankplan.verify.layouts.settings import DEGREES, ProgramName, Setting, Stated, key_of
+from rankplan.verify.manifests import Container, Workload
 from rankplan.verify.shell import Command, Unknown, Word, commands
 
 _HINT = r"vllm|sglang|trtllm|torchtitan|parallel[-_]"
@@ -31,22 +30,23 @@ _SWITCHES = frozenset(
 _CONFIG_FLAGS = frozenset(
     {"--config", "--job.config_file", "--job.config-file", "--yaml-cfg", "--extra_llm_api_options"}
 )
+_SHORT = {"-ep": "ep_over_all", "-q": "quantization"}  # vLLM's
 _MANY_WORDS = r"(?i)args|opt(ion)?s|flags|\[@\]"
 _OWN_ARGUMENTS = r"""["']?\$\{?[@*]\}?["']?"""
 # On a command line these belong to Slurm or Docker, or give a limit and not a load.
 _IGNORED = frozenset({"world_size", "input_tokens", "placement"})
 
 
-def _words(command: Command) -> list[Word]:
-    """`--flag=value` becomes two words. A script is judged as run with no arguments."""
-    words: list[Word] = []
-    for word in command.words:
+def _words(command: Command) -> list[tuple[Word, int]]:
+    """With their lines. `--flag=value` is two words. A script is judged with no arguments."""
+    words: list[tuple[Word, int]] = []
+    for word, line in zip(command.words, command.word_lines, strict=True):
         text = str(word)
-        joined = re.fullmatch(r"""(?s)["']?(--?[\w.-]+)=(.*)""", text)
-        if joined:
-            words += [joined[1], joined[2] if isinstance(word, str) else Unknown(joined[2])]
+        if joined := re.fullmatch(r"""(?s)["']?(--?[\w.-]+)=(.*)""", text):
+            value = joined[2] if isinstance(word, str) else Unknown(joined[2])
+            words += [(joined[1], line), (value, line)]
         elif not re.fullmatch(_OWN_ARGUMENTS, text):
-            words.append(word)
+            words.append((word, line))
     return words
 
 
@@ -54,17 +54,28 @@ def _is_flag(word: Word) -> bool:
     return isinstance(word, str) and re.match(r"--?[A-Za-z]", word) is not None
 
 
-def _settings(words: Sequence[Word], line: int | None) -> dict[str, Setting]:
+def _settings(words: Sequence[tuple[Word, int]]) -> dict[str, Setting]:
     """The last mention of a flag wins, as in argparse."""
     settings = {}
-    for word, after in zip(words, [*words[1:], "--end"], strict=True):
-        if isinstance(word, str) and _is_flag(word) and (key := key_of(word)):
-            key = "ep_over_all" if word == "-ep" else key  # vLLM's short form
+    for (word, line), (after, after_line) in pairwise([*words, ("--end", 0)]):
+        if str(word).rpartition("/")[2] in ("serve", "trtllm-serve") and not _is_flag(after):
+            settings["model"] = Setting("the model", after, after_line)
+        elif isinstance(word, str) and _is_flag(word) and (key := _SHORT.get(word) or key_of(word)):
             alone = key in _SWITCHES or _is_flag(after)
             slurms = word in ("--nodes", "--gpus-per-node")
             if key not in _IGNORED and not slurms:
                 settings[key] = Setting(word, True if alone else after, line)
     return settings
+
+
+def _torchrun_defaults(command: Command, joined: str) -> dict[str, Setting]:
+    if not re.search(r"\btorchrun\b|torch\.distributed\.(?:run|launch)\b", joined):
+        return {}
+    return {
+        key: Setting(name, command.env[name], command.env_lines.get(name) or None)
+        for key, name in (("nodes", "PET_NNODES"), ("per_node", "PET_NPROC_PER_NODE"))
+        if name in command.env
+    }
 
 
 def _hidden(words: Sequence[Word]) -> Iterator[str]:
@@ -86,41 +97,55 @@ def _starts_program(word: Word) -> bool:
 
 
 def stated_in_command(command: Command) -> Stated | None:
-    words = _words(command)
+    placed = _words(command)
+    words = [word for word, _ in placed]
     if not words or words[0] in _PRINTERS or "--help" in words:
         return None
     joined = " ".join(word if isinstance(word, str) and " " not in word else "?" for word in words)
     program = next((name for name, mark in _PROGRAMS if re.search(mark, joined)), None)
     if program is None:
         return None
-    settings, hidden = _settings(words, command.line), tuple(_hidden(words))
+    settings = _torchrun_defaults(command, joined) | _settings(placed)
+    hidden = tuple(_hidden(words))
     if program == "torchtitan" and not hidden and DEGREES.isdisjoint(settings):
         hidden = ("its recipe",)
-    return Stated(settings=settings, program=program, is_command=True, hidden=hidden)
+    return Stated(
+        settings=settings, program=program, is_command=True, hidden=hidden, first_line=command.line
+    )
 
 
-def _container_scripts(value: object) -> Iterator[str]:
-    if isinstance(value, list):
-        for each in value:
-            yield from _container_scripts(each)
-    elif isinstance(value, Mapping):
-        parts = [value.get(key) for key in ("command", "args")]
-        words = [str(word) for part in parts if isinstance(part, list) for word in part]
-        if "-c" in words[:-1]:
-            yield words[words.index("-c") + 1]
-        # Kubernetes fills in $(NAME), so such a word stays unresolved.
-        yield " ".join('"$POD_VALUE"' if "$(" in word else shlex.quote(word) for word in words)
-        yield from _container_scripts(list(value.values()))
+def _stated_in(found: Sequence[Command]) -> list[Stated]:
+    """A shell that hands its arguments on to an inner command is not counted beside it."""
+    pairs = [(each, stated) for each in found if (stated := stated_in_command(each))]
+    outer = {(each.parent.line, each.parent.words) for each, _ in pairs if each.parent}
+    return [stated for each, stated in pairs if (each.line, each.words) not in outer]
 
 
-def stated_in_commands(text: str) -> list[Stated]:
+def stated_in_script(text: str) -> list[Stated]:
     if not re.search(_HINT, text):
         return []
-    if text.startswith("#!") or not re.search(r"(?m)^apiVersion:", text):
-        # Doubling dollars for torchrun changes no flag and no number.
-        text = text.replace(r"[@]//\$/\$\$}", "[@]}")
-        return [stated for each in commands(text) if (stated := stated_in_command(each))]
-    documents = [load_document(part, None).value for part in re.split(r"(?m)^---$", text)[:256]]
-    scripts = dict.fromkeys(filter(None, _container_scripts(documents)))
-    found = (replace(each, line=0) for script in scripts for each in commands(script))
-    return [stated for each in found if (stated := stated_in_command(each))]
+    # Doubling dollars for torchrun changes no flag and no number.
+    return _stated_in(commands(text.replace(r"[@]//\$/\$\$}", "[@]}")))
+
+
+def stated_in_workload(workload: Workload) -> list[Stated]:
+    return [
+        replace(stated, settings=_sized(stated, container, workload), owner=workload.title)
+        for container in workload.containers
+        for stated in _stated_in(container.commands)
+    ]
+
+
+def _sized(stated: Stated, container: Container, workload: Workload) -> dict[str, Setting]:
+    """The pods give a training job's size, as far as its command leaves that to them."""
+    settings = dict(stated.settings)
+    if "per_node" in settings and settings["per_node"].value in ("auto", "gpu"):
+        settings["per_node"] = replace(settings["per_node"], value=container.gpus)
+    uneven = len({each.gpus for each in workload.workers}) > 1
+    if workload.whole and workload.pods and (uneven or "nodes" not in settings):
+        each = "" if uneven else str(settings["per_node"].value if "per_node" in settings else "")
+        ranks = workload.pods * int(each) if re.fullmatch(r"[0-9]{1,4}", each) else workload.gpus
+        settings["world_size"] = Setting("the pods' ranks", ranks, None)
+        if uneven:
+            settings.pop("per_node", None)
+    return settings

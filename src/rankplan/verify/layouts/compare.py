@@ -27,7 +27,7 @@ def summary(candidate: Candidate) -> str:
     if isinstance(candidate, TrainingCandidate):
         figures = [
             f"{candidate.memory_gib_per_gpu:.1f} GiB a GPU",
-            f"{candidate.step_time_s:.3g} s a step",
+            f"{candidate.step_time_s:.3g} s a step on {counted(candidate.layout.gpus, 'GPU')}",
         ]
         if waited_s := candidate.time_breakdown_s.get("ep"):
             figures.append(f"{waited_s:.3g} s of it for EP")
@@ -105,13 +105,21 @@ def serving_findings(given: ServingCandidate, best: Outcome) -> Iterator[Finding
         fix = "Run a load test before you rely on it."
         yield Finding(code="pipeline_unmeasured", severity="caution", message=message, fix=fix)
     if given.domain in ("inter_node", "pipeline_across_nodes"):
-        yield Finding(
-            code="affinity_unchecked",
-            severity="caution",
-            message="A replica spans nodes, and the layout does not show its GPU-to-NIC and "
-            "GPU-to-GPU affinity. A poor pairing shows only under load.",
-            fix="Run `rankplan discover` on the output of `nvidia-smi topo -m`.",
-        )
+        yield _affinity(best)
+
+
+def _affinity(best: Outcome) -> Finding:
+    types = best.job.hardware.cluster.node_types
+    known = any(gpu.nearest_nics for each in types for gpu in each.gpus)
+    return Finding(
+        code="affinity_unchecked",
+        severity="info" if known else "caution",
+        message="A replica spans nodes, and the layout does not show its GPU-to-NIC and "
+        "GPU-to-GPU affinity. A poor pairing shows only under load.",
+        fix="Once it runs, give `rankplan check` its log with NCCL_DEBUG=INFO."
+        if known
+        else "Give the output of `nvidia-smi topo -m` as the job's cluster.node.",
+    )
 
 
 def training_findings(given: TrainingCandidate, best: Outcome) -> Iterator[Finding]:
@@ -122,8 +130,9 @@ def training_findings(given: TrainingCandidate, best: Outcome) -> Iterator[Findi
     ratio, error = given.step_time_s / chosen.step_time_s, load_errors().difference[1]
     if ratio > error:
         message = (
-            f"A step takes an estimated {given.step_time_s:.3g} s, {ratio - 1:.0%} longer than "
-            f"the best layout's {chosen.step_time_s:.3g} s. The model's typical error in such a "
-            f"comparison is {error - 1:.0%}."
+            f"A step takes an estimated {given.step_time_s:.3g} s on {given.layout.gpus:,} GPUs, "
+            f"{ratio - 1:.0%} longer than the best layout's {chosen.step_time_s:.3g} s on "
+            f"{chosen.layout.gpus:,}. The model's typical error in such a comparison is "
+            f"{error - 1:.0%}."
         )
         yield Finding(code="slower_than_best", severity="caution", message=message)

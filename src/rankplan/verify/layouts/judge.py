@@ -11,9 +11,9 @@ from rankplan.search.training.plan import plan_training
 from rankplan.spec.findings import Finding
 from rankplan.spec.job import Job, Serving
 from rankplan.spec.plan import Candidate, Outcome, Reason, ServingCandidate, TrainingCandidate
-from rankplan.verify.layouts import compare
+from rankplan.verify.layouts import advice, compare, served
 from rankplan.verify.layouts.request import Request, request_of, serves
-from rankplan.verify.layouts.settings import DEGREES, EXPERT_SWITCHES, Stated
+from rankplan.verify.layouts.settings import BESIDE_LAYOUT, DEGREES, EXPERT_SWITCHES, Stated
 from rankplan.verify.shell import Unknown
 
 
@@ -35,8 +35,8 @@ def _degrees_unknown(stated: Stated) -> bool:
 
 def _unknowns(stated: Stated) -> Iterator[Finding]:
     effect = "The layout is not judged" if _degrees_unknown(stated) else "The rest is judged"
-    for each in stated.settings.values():
-        if isinstance(each.value, Unknown):
+    for key, each in stated.settings.items():
+        if isinstance(each.value, Unknown) and key not in BESIDE_LAYOUT:
             yield Finding(
                 code="unresolved_setting",
                 severity="unknown",
@@ -133,26 +133,48 @@ def _findings(stated: Stated, planned: Outcome) -> Iterator[Finding]:
         return
     asked = request_of(stated, job)
     if asked.senseless:
-        yield from asked.notes
+        fix = advice.fix_by(planned.record.chosen)
+        yield from (
+            replace(n, fix=n.fix or fix) if n.severity == "fault" else n for n in asked.notes
+        )
         return
     request = _with_dp(asked, planned)
     found = [*request.notes, *_size_faults(request if request.world_size else asked, job)]
-    same = request.workload == job.workload
-    best = planned if same else _plan(replace(job, workload=request.workload))
+    plain = _best(asked, request, planned)
+    best = served.within_limit(stated, plain)
     chosen, given = best.record.chosen, None
     if request.degrees.gpus <= gpu_budget(job):
         pinned = _plan(_pinned(job, request))
         given = _judged(pinned, request, one_server=serves(stated) and not asked.pins.dp)
         found += [*_against(given, best, stated), *compare.split_experts(pinned, best)]
-    yield from found
+        found += served.length_findings(stated, pinned.job, given)
+    objections = [each for each in found if each.severity in ("fault", "caution")]
+    for each in found:
+        yield replace(each, fix=each.fix or advice.fix_by(chosen)) if each in objections else each
     if given:
         message = f"Judged as {compare.summary(given)}."
         yield Finding(code="layout", severity="info", message=message)
-    objected = any(each.severity in ("fault", "caution") for each in found)
-    if objected and chosen and not (given and given.passes and given.layout == chosen.layout):
+    if objections and chosen and not (given and given.passes and given.layout == chosen.layout):
         verb = "selects" if chosen.passes else "would measure"
         message = f"The plan {verb} {compare.summary(chosen)}."
-        yield Finding(code="better_layout", severity="info", message=message)
+        pin = None if chosen == plain.record.chosen else chosen
+        fix = advice.replan(job.workload, best.job.workload, pin)
+        yield Finding(code="better_layout", severity="info", message=message, fix=fix)
+
+
+def _best(asked: Request, request: Request, planned: Outcome) -> Outcome:
+    """The plan for the file's own workload and, in training, for as many GPUs as the file uses."""
+    job, workload, chosen = planned.job, request.workload, planned.record.chosen
+    gpus = asked.world_size or (asked.degrees.gpus if asked.pins.dp and asked.pins.tp else None)
+    same = workload == job.workload
+    other_size = (
+        gpus and gpus != workload.gpus and not (same and chosen and chosen.layout.gpus == gpus)
+    )
+    if gpus and other_size and gpus <= gpu_budget(job) and not isinstance(workload, Serving):
+        sized = _plan(replace(job, workload=replace(workload, gpus=gpus)))
+        if sized.record.selected:
+            return sized
+    return planned if same else _plan(replace(job, workload=workload))
 
 
 def judge(stated: Stated, planned: Outcome) -> list[Finding]:

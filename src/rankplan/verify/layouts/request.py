@@ -12,7 +12,7 @@ from rankplan.spec.frameworks import DP_OUTERMOST
 from rankplan.spec.job import EngineName, Job, Lengths, Serving, Training
 from rankplan.spec.layout import RECOMPUTES, Layout, Pins, Recompute
 from rankplan.spec.value import Value
-from rankplan.verify.layouts import experts
+from rankplan.verify.layouts import experts, served
 from rankplan.verify.layouts.settings import Stated
 
 _NUMBER_WORDS = {"one": 1, "single": 1, "two": 2, "both": 2, "three": 3, "four": 4, "eight": 8}
@@ -214,8 +214,9 @@ def _serving(stated: Stated, request: Request, job: Job, serving: Serving) -> Re
         else:
             pins = replace(pins, tp=tp, cp=inner * (pins.cp or 1))
     changes: dict[str, Any] = {"engine": stated.program} if stated.program else {}
-    if stated.value("quantization") == "fp8":
-        changes["precision"] = "fp8"
+    if precision := served.precision(stated, job):
+        changes["precision"] = precision
+    notes += tuple(served.model_findings(stated, job))
     tokens = stated.count("input_tokens") or stated.count("sequence_length")
     if tokens := _tokens_over_ranks(stated, pins) or tokens:
         changes["input_tokens"] = Lengths(((tokens, 1.0),))
@@ -228,7 +229,10 @@ def _notes(stated: Stated, job: Job) -> Iterator[Finding]:
         if own and (given := stated.count(key)) and given != own:
             name = stated.settings[key].name
             message = f"{name} is {given}, but the job's model, which is judged, has {own}."
-            yield Finding(code="other_model", severity="caution", message=message)
+            line, fix = stated.settings[key].line, "Correct the flag, or the job's model."
+            yield Finding(
+                code="other_model", severity="caution", message=message, line=line, fix=fix
+            )
     degrees = {"EP": stated.count("ep"), "Attention DP": experts.attention_dp_inside_tp(stated)}
     for name, degree in degrees.items():
         if (degree or 1) > 1 and not _experts_of(job):

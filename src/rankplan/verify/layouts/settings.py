@@ -69,10 +69,20 @@ _OTHERS = {
     "expert_copies": "moe_dp_size moe_data_parallel_size",
     "experts": "num_experts",
     "quantization": "quantization",
+    "model": "model model_path",
+    "max_model_len": "max_model_len",
+    "memory_share": "gpu_memory_utilization",
+    "kv_dtype": "kv_cache_dtype",
+    "local_dp": "data_parallel_size_local dpl",
+    "dp_rank": "data_parallel_rank dpn",
+    "dp_backend": "data_parallel_backend dpb",
+    "executor": "distributed_executor_backend",
     "layers": "num_layers",
     "hidden_size": "hidden_size",
 }
 DEGREES = frozenset(_DEGREES)
+# Any pod or user may fill these in, and the layout stays as it is.
+BESIDE_LAYOUT = frozenset({"model", "local_dp", "dp_rank", "dp_backend", "executor"})
 EXPERT_DEGREES = ("ep", "expert_tp")
 EXPERT_SWITCHES = ("ep_over_all", "all_to_all_backend", "dp_attention")
 
@@ -90,11 +100,13 @@ class Stated(Value, frozen=True, kw_only=True):
     program: ProgramName | None = None
     is_command: bool = False
     hidden: tuple[str, ...] = ()  # words and files that may hold more settings
+    first_line: int | None = None  # of the command
+    owner: str | None = None  # the manifest's object that runs it
 
     @property
     def line(self) -> int | None:
         lines = (each.line for key, each in self.settings.items() if key in DEGREES)
-        return min(filter(None, lines), default=None)
+        return min(filter(None, lines), default=self.first_line)
 
     def value(self, key: str) -> object:
         """None where it is left out or unresolved."""

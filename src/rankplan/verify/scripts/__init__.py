@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from rankplan.spec.findings import Finding
 from rankplan.spec.plan import Outcome
 from rankplan.verify.layouts import started
-from rankplan.verify.scripts import devices, experts, kueue, manifests, nics, order
-from rankplan.verify.scripts.calls import script_of
-from rankplan.verify.shell import Command, commands
+from rankplan.verify.layouts.commands import stated_in_script, stated_in_workload
+from rankplan.verify.layouts.settings import Stated
+from rankplan.verify.manifests import Workload, is_manifest, workloads
+from rankplan.verify.scripts import devices, experts, kueue, nics, order, pods
+from rankplan.verify.scripts.calls import Script, script_of
+from rankplan.verify.shell import commands
 
 _SHELL = re.compile(
     r"(?m)\A\s*+#![^\n]{0,40}sh\b|^#SBATCH\b|^[ \t]*+(?:export[ \t]+\w+="
@@ -20,46 +25,40 @@ _SHELL = re.compile(
 
 
 def recognises(text: str) -> bool:
-    return _is_manifest(text) or bool(_SHELL.search(text))
+    return is_manifest(text) or bool(_SHELL.search(text))
 
 
 def audit(text: str, file: str, planned: Outcome) -> list[Finding]:
-    span = None
-    if (shape := planned.job.model.shape) and shape.experts:
-        span = experts.span_of(started(text, planned), planned)
-    # The last command shows the environment of a script that only sets variables.
-    found = (
-        _manifest(text, planned, span)
-        if _is_manifest(text)
-        else _commands(commands(text + "\n\n:"), planned, span)
-    )
+    if is_manifest(text):
+        found = [one for each in workloads(text) for one in _workload(each, planned)]
+    else:
+        # The last command shows the environment of a script that only sets variables.
+        script = script_of(commands(text + "\n\n:"), planned)
+        found = list(_traps(script))
+        if planned.job.model.experts and (span := _span(stated_in_script(text), planned)):
+            found += experts.segment_findings(script, span)
     return sorted(dict.fromkeys(found), key=lambda each: each.line or 0)
 
 
-def _is_manifest(text: str) -> bool:
-    piped = re.search(r"\A\s*+#!|\bkubectl [^\n]{0,200}<<", text)
-    return "apiVersion" in text and not piped and bool(manifests.KIND.search(text))
+def _span(stated: Sequence[Stated], planned: Outcome) -> experts.Span | None:
+    return experts.span_of(started(stated, planned), planned)
 
 
-def _commands(
-    found: Sequence[Command], planned: Outcome, span: experts.Span | None = None
-) -> Iterator[Finding]:
-    script = script_of(found, planned)
+def _traps(script: Script) -> Iterator[Finding]:
     for traps in (order, nics, devices):
         yield from traps.findings(script)
-    if span:
-        yield from experts.segment_findings(script, span)
 
 
-def _manifest(text: str, planned: Outcome, span: experts.Span | None) -> Iterator[Finding]:
-    for root in manifests.objects(text):
-        templates = list(manifests.pod_templates(root))
-        yield from kueue.findings(root, templates, span)
-        containers = [
-            one for each in templates for one in each[0].at("spec", "containers").children()
-        ]
-        for container in containers or [root.at("spec", "trainer")]:
-            yield from _commands(
-                manifests.container_commands(container, root.at("kind").text), planned
-            )
-        yield from order.elastic_findings(root, planned)
+def _workload(workload: Workload, planned: Outcome) -> Iterator[Finding]:
+    hardware = planned.job.hardware
+    span = _span(stated_in_workload(workload), planned) if planned.job.model.experts else None
+    yield from kueue.findings(workload, hardware, span)
+    yield from pods.cluster_findings(workload, hardware)
+    yield from order.elastic_findings(workload.root, planned)
+    for each in (each for each in workload.sets if each.pods != 0):
+        for container in each.containers:
+            script = script_of(container.commands, planned)
+            nodes = (workload.whole and workload.pods) or script.nodes
+            script = replace(script, nodes=nodes, shows_env=container.shows_env)
+            yield from _traps(script)
+            yield from pods.findings(script, container, each, workload)

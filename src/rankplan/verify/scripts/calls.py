@@ -81,6 +81,8 @@ class Script(Value, frozen=True):
     calls: tuple[Call, ...]
     launches: tuple[Command, ...]  # the commands whose environment the job's processes get
     planned: Outcome
+    nodes: int  # that talk to each other, by the manifest or else the plan
+    shows_env: bool = False  # a variable that is not seen here is not set
 
     def named(self, *names: str) -> list[Call]:
         return [call for call in self.calls if call.name in names]
@@ -94,7 +96,7 @@ def script_of(commands: Sequence[Command], planned: Outcome) -> Script:
     calls = tuple(call for each in running for call in calls_in(each))
     if len(calls) > _MAX_CALLS or sum(map(_words_with_parents, inner)) > _MAX_WORDS:
         raise too_involved(f"has over {_MAX_CALLS:,} launches, or {_MAX_WORDS:,} words in them")
-    return Script(calls, tuple(inner or commands[-1:]), planned)
+    return Script(calls, tuple(inner or commands[-1:]), planned, replica_nodes(planned))
 
 
 def _words_with_parents(command: Command) -> int:
@@ -151,6 +153,21 @@ def option(
 def variable(command: Command, name: str) -> Setting | None:
     value = command.env.get(name)
     return Setting(value, command.env_lines.get(name) or command.line) if value else None
+
+
+def torchrun_option(call: Call, name: str) -> Setting | None:
+    default = variable(call.command, "PET_" + name.upper().replace("-", "_"))
+    return call.option(f"--{name}") or default
+
+
+def hidden_options(call: Call) -> Setting | None:
+    """A variable that stands where options go, and is no option's value."""
+    words = call.command.words
+    for at in range(call.start + 1, call.end):
+        is_value = re.fullmatch(r"-[^=]*", str(words[at - 1]))
+        if isinstance(words[at], Unknown) and not is_value and str(words[at]).startswith("$"):
+            return Setting(words[at], call.command.word_lines[at])
+    return None
 
 
 def family(command: Command) -> list[Call]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rankplan.plural import counted
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.hardware import Hardware
-from rankplan.verify.layouts import server_ranks
+from rankplan.verify.layouts.servers import server_of
 from rankplan.verify.ranks.affinity import may_use_nvls
 from rankplan.verify.scripts.calls import (
     Call,
@@ -57,7 +57,8 @@ def _own_ranks(command: Command, calls: list[Call], hardware: Hardware) -> int |
     for call in reversed(calls):
         if given := call.option(*_RANKS_A_NODE.get(call.name, ())):
             return given.number
-    ranks, backend = server_ranks(command), option(command, ("--distributed-executor-backend",))
+    server, backend = server_of(command), option(command, ("--distributed-executor-backend",))
+    ranks = server.least_local_ranks if server else None
     by_ray = (ranks or 0) > hardware.gpus_per_node or (backend and backend.text != "mp")
     return None if by_ray else ranks
 

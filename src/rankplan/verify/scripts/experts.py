@@ -19,6 +19,7 @@ class Span(Value, frozen=True):
     nodes: int
     unit: str
     room: tuple[int, ...]  # the free nodes of each unit
+    label: str | None  # the unit's node label, where the cluster came from Kubernetes
 
     def kept_by(self, run_nodes: int) -> bool:
         return run_nodes % self.nodes == 0 and 0 < run_nodes <= max(self.room)
@@ -50,9 +51,13 @@ def span_of(layout: Layout | None, planned: Outcome) -> Span | None:
         "NVLink domain": Counter(node.nvlink_domain for node in free if node.nvlink_domain),
         "leaf": Counter(node.switches[0] for node in free if node.switches),
     }
-    for unit, sizes in units.items():
+    cluster = hardware.cluster
+    labels = (cluster.nvlink_domain_label, next(iter(cluster.switch_labels), None))
+    for (unit, sizes), label in zip(units.items(), labels, strict=True):
         if 1 < nodes <= max(sizes.values(), default=0):
-            return Span(ranks, nodes, unit, tuple(sizes.values())) if len(sizes) > 1 else None
+            return (
+                Span(ranks, nodes, unit, tuple(sizes.values()), label) if len(sizes) > 1 else None
+            )
     return None
 
 
@@ -74,12 +79,19 @@ def segment_findings(script: Script, span: Span) -> Iterator[Finding]:
             )
 
 
-def slice_findings(span: Span, sizes: Sequence[int], pods: int, line: int) -> Iterator[Finding]:
+def slice_findings(
+    span: Span, sizes: Sequence[int], pods: int, line: int, *, grouped: bool
+) -> Iterator[Finding]:
     """`sizes` are the runs of pods that Kueue must keep together. A pod is taken as a node."""
     if pods >= span.nodes and not any(map(span.kept_by, sizes)):
         slices = " or ".join(f"{size:,}" for size in sizes if size < pods)
         cause = (
-            f"slices of {slices} pods do not keep them so" if slices else "no slice requires that"
+            f"slices of {slices} pods do not keep them so" if slices else "nothing requires that"
         )
-        fix = f"Require slices of {span.nodes} pods at the level of the {span.unit}."
+        level = span.label or f"the label of the {span.unit}"
+        fix = f"Require slices of {span.nodes} pods at {level}."
+        if grouped and span.kept_by(pods):
+            fix = f"Give each template kueue.x-k8s.io/podset-required-topology, set to {level}."
+        elif grouped:  # Kueue refuses slices beside a group name
+            fix = f"Make groups of {span.nodes} pods, and set podset-required-topology to {level}."
         yield span.finding(cause, line, fix, nodes=pods, asked=bool(slices))

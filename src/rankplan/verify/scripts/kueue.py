@@ -1,15 +1,18 @@
 """Kueue's rules for topology annotations, which no schema checks."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import msgspec
 
 from rankplan.spec.findings import Finding, Severity
+from rankplan.spec.hardware import Hardware
 from rankplan.spec.value import Value
+from rankplan.verify.manifests import Part, PodSet, Workload
+from rankplan.verify.scripts import levels
 from rankplan.verify.scripts.experts import Span, slice_findings
-from rankplan.verify.scripts.manifests import Part
+from rankplan.verify.scripts.levels import Demand, Level
 
 _PREFIX = "kueue.x-k8s.io/podset-"
 _MODES = ("required-topology", "preferred-topology", "unconstrained-topology")
@@ -35,23 +38,32 @@ def _asked(part: Part) -> dict[str, Part]:
     return {e.path[-1].removeprefix(_PREFIX): e for e in given if e.path[-1].startswith(_PREFIX)}
 
 
-def findings(root: Part, templates: list[tuple[Part, ...]], span: Span | None) -> Iterator[Finding]:
-    kind = root.at("kind").text
-    for template, *owners in templates:
-        asked, pods = _asked(template), _pods(kind, owners)
-        for misplaced in (each for owner in owners for each in _asked(owner).values()):
+def findings(workload: Workload, hardware: Hardware, span: Span | None) -> Iterator[Finding]:
+    root, kind = workload.root, workload.kind
+    for each in workload.sets:
+        template, owners = each.template, each.owners
+        asked, pods = _asked(template), _pods(workload, each)
+        for misplaced in (one for owner in owners for one in _asked(owner).values()):
             message = "Kueue reads topology annotations only on the pod template."
             yield _said(misplaced, message, "Move it to the metadata beside the pod's spec.")
         yield from _rules(asked, kind)
-        sizes = _sizes(asked, owners)
+        slices = _layers(asked, owners)
+        sizes = [layer.size for layer in slices]
+        if each.pods is None:
+            continue
         yield from _slices(asked, sizes, pods)
+        if asked:
+            wanted = _levels(asked, slices, pods if _GROUP in asked else each.pods)
+            demand = Demand(levels=wanted, pods=pods, copies=workload.copies, pod_gpus=each.gpus)
+            yield from levels.findings(demand, hardware)
         if span and asked:
             runs = [*sizes, *[pods] * (_MODES[0] in asked)]
             line = (asked.get(_LAYERS) or asked.get(_SIZE) or next(iter(asked.values()))).line
-            yield from slice_findings(span, runs, pods, line)
+            grouped = _GROUP in asked or kind == "LeaderWorkerSet"
+            yield from slice_findings(span, runs, pods, line, grouped=grouped)
         if asked:
-            yield from _ranks(root, asked, owners)
-        elif pods > 1 and not _placed_otherwise(root, template):
+            yield from _ranks(root, asked, pods)
+        elif pods > 1 and owners and not _placed_otherwise(root, template):
             yield Finding(
                 code="topology_not_requested",
                 severity="caution",
@@ -61,8 +73,8 @@ def findings(root: Part, templates: list[tuple[Part, ...]], span: Span | None) -
                 line=template.line,
                 fix=f"Annotate the pod template with {_PREFIX}{_MODES[1]} and a level's label.",
             )
-    if kind == "LeaderWorkerSet" and len(templates) > 1:
-        yield from _leader_apart([template for template, *_ in templates])
+    if kind == "LeaderWorkerSet" and len(workload.sets) > 1:
+        yield from _leader_apart([each.template for each in workload.sets])
 
 
 def _leader_apart(templates: list[Part]) -> Iterator[Finding]:
@@ -74,13 +86,22 @@ def _leader_apart(templates: list[Part]) -> Iterator[Finding]:
         yield _said(templates[0], message, fix, "caution")
 
 
-def _pods(kind: str, owners: list[Part]) -> int:
-    """In one pod set. The replicas of a server are not meant to be near each other."""
-    if not owners or kind in ("Deployment", "StatefulSet"):
-        return 1
-    own = owners[0].at("parallelism").count or owners[0].at("size").count
-    jobs = owners[2].at("replicas").count if kind == "JobSet" and len(owners) > 2 else 1
-    return (own or owners[0].at("replicas").count or 1) * (jobs or 1)
+def _pods(workload: Workload, own: PodSet) -> int:
+    """Those placed as one. The replicas of a server are not meant to be near each other."""
+    if workload.kind == "LeaderWorkerSet":
+        return workload.pods or 1
+    if group := _asked(own.template).get(_GROUP):
+        names = ((each, _asked(each.template).get(_GROUP)) for each in workload.sets)
+        return sum(each.pods or 1 for each, name in names if name and name.text == group.text)
+    return own.pods or 1
+
+
+def _levels(asked: dict[str, Part], slices: list[_Layer], pods: int) -> tuple[Level, ...]:
+    runs = {_MODES[0]: pods, _MODES[1]: None}
+    found = [Level(asked[key].text, asked[key].line, runs[key]) for key in runs if key in asked]
+    if where := asked.get(_LAYERS) or asked.get(_LEVEL):
+        found += [Level(each.topology, where.line, max(each.size, 0)) for each in slices]
+    return tuple(found)
 
 
 def _placed_otherwise(root: Part, template: Part) -> bool:
@@ -115,17 +136,17 @@ def _rules(asked: dict[str, Part], kind: str) -> Iterator[Finding]:
         yield _said(asked[_GROUP], message, f"Add {_PREFIX}{_MODES[0]}.")
 
 
-def _sizes(asked: dict[str, Part], owners: list[Part]) -> list[int]:
-    """The pods in a slice of each layer. In a JobSet, a slice with no size is one Job."""
+def _layers(asked: dict[str, Part], owners: Sequence[Part]) -> list[_Layer]:
+    """In a JobSet, a slice with no size is one Job."""
     if _LAYERS in asked:
         try:
-            layers = msgspec.json.decode(asked[_LAYERS].text, type=list[_Layer])
+            return msgspec.json.decode(asked[_LAYERS].text, type=list[_Layer])
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return []
-        return [layer.size for layer in layers]
+    label = asked[_LEVEL].text if _LEVEL in asked else ""
     if _SIZE in asked:
-        return [asked[_SIZE].count or 0]
-    return [owners[0].at("parallelism").count or 1] if _LEVEL in asked and owners else []
+        return [_Layer(label, asked[_SIZE].count or 0)]
+    return [_Layer(label, owners[0].at("parallelism").count or 1)] if label and owners else []
 
 
 def _slices(asked: dict[str, Part], sizes: list[int], pods: int) -> Iterator[Finding]:
@@ -148,16 +169,12 @@ def _slices(asked: dict[str, Part], sizes: list[int], pods: int) -> Iterator[Fin
         yield _said(part, message, "Use a size that divides them.", "caution")
 
 
-def _ranks(root: Part, asked: dict[str, Part], owners: list[Part]) -> Iterator[Finding]:
+def _ranks(root: Part, asked: dict[str, Part], pods: int) -> Iterator[Finding]:
     kind, first = root.at("kind").text, next(iter(asked.values()))
     if not root.at("metadata", "labels", "kueue.x-k8s.io/queue-name").value:
         message = "No queue is named. Unless the namespace has a default one, Kueue ignores this."
         yield _said(first, message, "Add the label kueue.x-k8s.io/queue-name.", "caution")
-    if (
-        kind == "Job"
-        and _pods(kind, owners) > 1
-        and root.at("spec", "completionMode").text != "Indexed"
-    ):
+    if kind == "Job" and pods > 1 and root.at("spec", "completionMode").text != "Indexed":
         message = "These pods have no index, so Kueue cannot place them in rank order."
         yield _said(first, message, "Set completionMode: Indexed.", "caution")
     if (

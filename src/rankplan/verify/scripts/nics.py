@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rankplan.hostlist import natural_key
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
-from rankplan.verify.scripts.calls import Script, Setting, family, replica_nodes, variable
+from rankplan.verify.scripts.calls import Script, Setting, family, variable
 from rankplan.verify.shell import Command
 
 _HCA = "NCCL_IB_HCA"
@@ -27,10 +27,10 @@ def varies_by_rank(setting: Setting, command: Command) -> bool:
 
 
 def findings(script: Script) -> Iterator[Finding]:
-    several = replica_nodes(script.planned) > 1
+    several = script.nodes > 1
     by_rank: set[str] = set()
     for command in script.launches:
-        yield from _switched_off(command, script.planned)
+        yield from _switched_off(command, script)
         if not (nics := variable(command, _HCA)):
             continue
         if variable(command, "LOCAL_RANK"):
@@ -92,19 +92,22 @@ def _listed(nics: Setting, planned: Outcome) -> Iterator[Finding]:
     wanted = len(_planned_nics(planned))
     if present and not chosen:
         message = f"{_HCA} matches none of the NICs in the job's description of a node."
-        yield nics.finding("nic_not_found", "caution", message, fix)
+        yield nics.finding("nic_not_found", "fault", f"{message} NCCL falls back to TCP.", fix)
     elif len(chosen) == 1 and wanted > 1:
         message = f"{_HCA} leaves one NIC for the whole node, where the plan uses {wanted}."
         yield nics.finding("one_nic_per_node", "fault", message, fix)
+    elif present and len(chosen) < wanted:
+        message = f"{_HCA} leaves {len(chosen)} NICs for a node, where the plan uses {wanted}."
+        yield nics.finding("few_nics_per_node", "caution", message, fix)
     elif not present and len(names) == 1 and re.search(r"_\d+$", min(names)):
         message = f"{_HCA} names one NIC for the whole node, which loses bandwidth if it has more."
         yield nics.finding("one_nic_per_node", "caution", message, fix)
 
 
-def _switched_off(command: Command, planned: Outcome) -> Iterator[Finding]:
+def _switched_off(command: Command, script: Script) -> Iterator[Finding]:
     paths = (
-        ("NCCL_P2P_DISABLE", "NVLink", planned.job.hardware.island_gpus > 1),
-        ("NCCL_IB_DISABLE", "InfiniBand and RoCE", replica_nodes(planned) > 1),
+        ("NCCL_P2P_DISABLE", "NVLink", script.planned.job.hardware.island_gpus > 1),
+        ("NCCL_IB_DISABLE", "InfiniBand and RoCE", script.nodes > 1),
     )
     for name, path, used in paths:
         if used and (switch := variable(command, name)) and switch.number == 1:

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from rankplan.hostlist import natural_key
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
+from rankplan.verify.manifests import Part
 from rankplan.verify.scripts.calls import (
     Call,
     Script,
     Setting,
     family,
+    hidden_options,
     last_option,
     option,
     replica_nodes,
+    torchrun_option,
     variable,
 )
-from rankplan.verify.scripts.manifests import Part
-from rankplan.verify.shell import Command, Unknown
+from rankplan.verify.shell import Command
 
 _DISCARDED = "rank_order_discarded"
 _STATIC_FIX = (
@@ -41,9 +43,10 @@ def findings(script: Script) -> Iterator[Finding]:
     chosen = listed or arbitrary
     severity: Severity = "fault" if chosen or _order_matters(script.planned) else "caution"
     nodes = last_option(script.named("sbatch", "salloc"), "-N", "--nodes")
-    several = nodes.number > 1 if nodes and nodes.number else replica_nodes(script.planned) > 1
+    several = nodes.number > 1 if nodes and nodes.number else script.nodes > 1
     for call in script.named("torchrun"):
         yield from _rendezvous(call, severity, several=several)
+        yield from _node_rank(call, script, several=several)
     for call in steps:
         yield from _step(call)
     for call in steps if arbitrary else script.named("srun", "sbatch", "salloc"):
@@ -84,16 +87,11 @@ def _is_arbitrary(step: Call) -> bool:
     return bool(variable(step.command, "SLURM_HOSTFILE")) and not step.option("-w", "--nodelist")
 
 
-def _torchrun_option(call: Call, name: str) -> Setting | None:
-    return call.option(f"--{name}") or variable(
-        call.command, "PET_" + name.upper().replace("-", "_")
-    )
-
-
 def _rendezvous(call: Call, severity: Severity, *, several: bool) -> Iterator[Finding]:
-    backend, nodes = _torchrun_option(call, "rdzv-backend"), _torchrun_option(call, "nnodes")
-    node_rank = _torchrun_option(call, "node-rank")
-    hidden = _hidden_options(call)
+    backend, nodes = torchrun_option(call, "rdzv-backend"), torchrun_option(call, "nnodes")
+    # One that a controller sets has no line, and shows no wish for an order.
+    node_rank = call.option("--node-rank") or call.command.env_lines.get("PET_NODE_RANK")
+    hidden = hidden_options(call)
     if nodes and nodes.known:
         several = nodes.text.rpartition(":")[2] != "1"
     if call.option("--standalone") or not several or not (nodes or hidden):
@@ -112,14 +110,20 @@ def _rendezvous(call: Call, severity: Severity, *, several: bool) -> Iterator[Fi
         yield backend.finding(_DISCARDED, "fault" if node_rank else severity, message, _STATIC_FIX)
 
 
-def _hidden_options(call: Call) -> Setting | None:
-    """A variable that stands where options go, and is no option's value."""
-    words = call.command.words
-    for at in range(call.start + 1, call.end):
-        is_value = re.fullmatch(r"-[^=]*", str(words[at - 1]))
-        if isinstance(words[at], Unknown) and not is_value and str(words[at]).startswith("$"):
-            return Setting(words[at], call.command.word_lines[at])
-    return None
+def _node_rank(call: Call, script: Script, *, several: bool) -> Iterator[Finding]:
+    backend, nodes = torchrun_option(call, "rdzv-backend"), torchrun_option(call, "nnodes")
+    static = (backend is None or backend.text == "static") and not call.option("--standalone")
+    ranked = torchrun_option(call, "node-rank") or hidden_options(call)
+    slurms = several and nodes and re.search(r"SLURM_(?:NNODES|JOB_NUM_NODES)", nodes.text)
+    if static and nodes and (slurms or (nodes.number or 0) > 1) and not ranked:
+        # Elsewhere, whoever starts the command on each node may set the variable.
+        sure = script.shows_env or any(each.name == "srun" for each in family(call.command))
+        message = (
+            "Neither --node-rank nor PET_NODE_RANK is set here. With the static rendezvous, all "
+            "nodes then take rank 0, and never meet."
+        )
+        fix = "Add --node-rank, from $JOB_COMPLETION_INDEX in a Job or $SLURM_NODEID in Slurm."
+        yield nodes.finding("node_rank_missing", "fault" if sure else "caution", message, fix)
 
 
 def _step(step: Call) -> Iterator[Finding]:
@@ -188,7 +192,7 @@ def _other_launchers(script: Script, severity: Severity) -> Iterator[Finding]:
     for call in script.named("mpirun"):
         hostfile = call.option("--hostfile", "-hostfile", "--machinefile", "-machinefile")
         ordered = re.search(r"\bseq\b|rankfile|-rf\b", " ".join(map(str, call.command.words)))
-        if hostfile and not ordered and not _hidden_options(call):
+        if hostfile and not ordered and not hidden_options(call):
             message = "Open MPI does not promise to number ranks in a plain hostfile's order."
             fix = "Use a rankfile, or list one host for each rank and add --map-by seq."
             yield hostfile.finding("rank_order_not_promised", "caution", message, fix)
