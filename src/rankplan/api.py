@@ -85,9 +85,14 @@ def read_planned(path: str) -> Outcome:
 
 def check_file(job: str, file: str) -> list[Finding]:
     from rankplan.readers.text import read_text, unwrap_paste
+    from rankplan.verify.arguments import misplaced
     from rankplan.verify.check import check
 
-    return check(unwrap_paste(read_text(Path(file))), file, read_planned(job))
+    try:
+        text, planned = unwrap_paste(read_text(Path(file))), read_planned(job)
+    except InputError as error:
+        raise misplaced(job, file) or error from None
+    return check(text, file, planned)
 
 
 def approve_plan(path: str, load_test: str | None = None) -> tuple[Criterion, ...]:
