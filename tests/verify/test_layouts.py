@@ -7,6 +7,7 @@ from jobs import SMALL_MODEL, merged
 
 from rankplan import InputError
 from rankplan.api import check_file, plan_outcome
+from rankplan.catalog import data_file
 from rankplan.launch import launch_files
 from rankplan.verify import layouts
 from rankplan.verify.check import check
@@ -133,6 +134,13 @@ def test_bad_layouts_are_bad_input(text, serve):
 )
 def test_training_faults(text, code, train):
     assert code in found(text, train, "fault")
+
+
+def test_a_comparison_with_experts_quotes_their_wider_error():
+    planned = plan_outcome(TRAIN | {"model": "mixtral-8x7b"})
+    slow = MEGATRON.format(8, 8) + "--recompute-granularity full --sequence-parallel"
+    widest = data_file("errors")["training_experts"]["difference"][1]
+    assert f"comparison is {widest - 1:.0%}." in found(slow, planned, "caution")["slower_than_best"]
 
 
 def test_a_slow_layout_is_a_caution(train):

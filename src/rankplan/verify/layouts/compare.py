@@ -127,7 +127,8 @@ def training_findings(given: TrainingCandidate, best: Outcome) -> Iterator[Findi
     runs = all(reason.code == "tp_crosses_nodes" for reason in given.reasons)
     if not runs or not isinstance(chosen, TrainingCandidate):
         return
-    ratio, error = given.step_time_s / chosen.step_time_s, load_errors().difference[1]
+    ratio = given.step_time_s / chosen.step_time_s
+    error = load_errors(with_experts=bool(best.job.model.experts)).difference[1]
     if ratio > error:
         message = (
             f"A step takes an estimated {given.step_time_s:.3g} s on {given.layout.gpus:,} GPUs, "
