@@ -1,5 +1,8 @@
 """Baselines and worst losses on the page and the screen."""
 
+import re
+
+import pytest
 from msgspec.structs import replace
 from report.test_screen import one_screen
 
@@ -11,9 +14,10 @@ def cells(page):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines()]
 
 
-def test_baselines_bottleneck_and_other_policy_are_shown(pipelines):
+@pytest.mark.parametrize(("waited_s", "title"), [(0.25, "Bottleneck"), (0.15, "Link wait")])
+def test_baselines_the_longest_wait_and_other_policy_are_shown(pipelines, waited_s, title):
     outcome = pipelines(leaves=2, per_leaf=2, pp=2)
-    slowest = Bottleneck(axis="dp", kind="uplink0", link="the uplink of leaf1", exposed_s=0.25)
+    slowest = Bottleneck(axis="dp", kind="uplink0", link="the uplink of leaf1", exposed_s=waited_s)
     times = {"host_name": 4.0, "topology_sort": 3.0, "round_robin": 9.0, "plan": 2.0}
     baselines = {
         key: Baseline(
@@ -31,7 +35,7 @@ def test_baselines_bottleneck_and_other_policy_are_shown(pipelines):
     assert ["this plan", "2.00", "45.0%", "8", "2"] in cells(page)
     assert "round robin 9.00" in screen
     for text in (page, screen):
-        assert "the uplink of leaf1; a step waits 0.25 s for DP." in text
+        assert re.search(f"{title}:? +the uplink of leaf1; a step waits {waited_s} s for DP", text)
         assert text.count("Try fastest.") == 1
 
 

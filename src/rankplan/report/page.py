@@ -178,10 +178,7 @@ def _worth(record: PlanRecord) -> Blocks:
         yield table(worth.baseline_rows(placed), worth.BASELINE_FIGURES)
     if placed.worst_loss:
         yield table(worth.loss_rows(record), worth.LOSS_FIGURES)
-    remarks = [*placed.notes, *worth.remarks(record)]
-    if bottleneck := worth.bottleneck(placed):
-        remarks.append(f"Bottleneck: {bottleneck}")
-    if remarks:
+    if remarks := [*placed.notes, *worth.remarks(record), *worth.wait_remarks(placed)]:
         yield bullets(remarks)
 
 

@@ -164,7 +164,8 @@ def _worth(record: PlanRecord, detail: _Detail, width: int) -> Lines:
         yield from _table(rows, worth.BASELINE_FIGURES, width)
     elif detail.baselines == "run_in":
         yield from _items("Baselines", worth.baseline_items(placed), width)
-    yield from _prose(worth.bottleneck(placed), width, "Bottleneck")
+    for title, text in worth.longest_wait(placed).items():
+        yield from _prose(text, width, title)
     yield from _items("Worst loss", worth.loss_items(record), width)
     yield from _list("Note", [*placed.notes, *worth.remarks(record)], width)
 

@@ -11,6 +11,7 @@ ORDERS = {
     "round_robin": "round robin",
     "plan": "this plan",
 }
+BOTTLENECK_SHARE = 0.1  # of the time; below it, no faster link would be worth much
 # Which columns of each table are figures.
 BASELINE_FIGURES = (False, True, True, True, True)
 LOSS_FIGURES = (False, False, True, True)
@@ -35,12 +36,18 @@ def baseline_items(placed: PlacementRecord) -> list[str]:
     return [f"{name} {time} s" for name, time, *_ in rows if name != ORDERS["plan"]]
 
 
-def bottleneck(placed: PlacementRecord) -> str:
-    """Empty when the step waits for no link."""
+def longest_wait(placed: PlacementRecord) -> dict[str, str]:
+    """One title and its text, or nothing when the step waits for no link."""
     own = placed.baselines.get("plan")
     if own is None or (found := own.bottleneck) is None:
-        return ""
-    return f"{found.link}; a step waits {figure(found.exposed_s)} s for {axis_name(found.axis)}."
+        return {}
+    title = "Bottleneck" if found.exposed_s >= BOTTLENECK_SHARE * own.step_time_s else "Link wait"
+    waited = f"a step waits {figure(found.exposed_s)} s for {axis_name(found.axis)}"
+    return {title: f"{found.link}; {waited}."}
+
+
+def wait_remarks(placed: PlacementRecord) -> list[str]:
+    return [f"{title}: {text}" for title, text in longest_wait(placed).items()]
 
 
 def loss_rows(record: PlanRecord) -> list[list[str]]:

@@ -10,8 +10,6 @@ from rankplan.report.words import figure, in_flight, rounded
 from rankplan.spec.plan import Baseline, LinkLoad, PlanRecord, ServingCandidate, TrainingCandidate
 from rankplan.units import MS
 
-BOTTLENECK_SHARE = 0.1  # of the time; below it, no faster link would be worth much
-
 _COMPARED = ("plan", "host_name", "topology_sort")
 _INSIDE_A_NODE = ("nvlink", "pcie")
 _LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "nic": "NIC", "uplink0": "Leaf uplink"}
@@ -82,7 +80,7 @@ def _size(gb: float) -> str:
 def _mark(share: float | None, of: str, otherwise: str = "busiest") -> Markup:
     if share is None:
         return tag("small", f"◀ {otherwise}")
-    if share < BOTTLENECK_SHARE:
+    if share < worth.BOTTLENECK_SHARE:
         return tag("small", f"◀ {otherwise}, {share:.1%} of {of}")
     return tag("strong.limit", f"◀ bottleneck, {share:.0%} of {of}")
 
@@ -142,6 +140,5 @@ def link_load(record: PlanRecord) -> Iterator[Markup]:
         alone = record.chosen.layout.replica_gpus == 1
         unknown = "No traffic can be estimated without the model's layers and hidden_size."
         yield tag("p", "No rank sends to another." if alone else unknown)
-    waited = worth.bottleneck(placed)
-    if remarks := [*[f"Longest wait: {waited}"] * bool(waited), *worth.remarks(record)]:
+    if remarks := [*worth.wait_remarks(placed), *worth.remarks(record)]:
         yield bullets(remarks)
