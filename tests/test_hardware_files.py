@@ -1,5 +1,7 @@
 """A `cluster` section that names files."""
 
+import json
+
 import msgspec
 import pytest
 
@@ -193,3 +195,12 @@ def test_unavailable_nodes_are_not_free(racks):
 def test_lists_of_nodes_that_cannot_be_meant_are_refused(racks, keys, message):
     with pytest.raises(InputError, match=message):
         racks(**keys)
+
+
+def test_blocks_whose_domains_are_saved_are_not_doubted(racks, tmp_path):
+    saved = racks(gpu="h100-sxm").hardware.cluster.to_dict()
+    assert saved["warnings"]
+    for node in saved["nodes"]:
+        node["nvlink_domain"] = node["switches"][0]
+    (tmp_path / "saved.json").write_text(json.dumps(saved))
+    assert not racks(fabric=str(tmp_path / "saved.json")).warnings

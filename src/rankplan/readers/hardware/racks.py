@@ -20,13 +20,18 @@ _KEY = "cluster.nvlink_domains"
 Domains = Sequence[str | None]  # of each node
 
 
+def _settled(cluster: Cluster) -> Cluster:
+    """Once the domains are known, the doubt about what a Slurm block is no longer holds."""
+    warnings = tuple(each for each in cluster.warnings if not each.endswith(BLOCKS_NOTE))
+    return replace(cluster, warnings=warnings)
+
+
 def _with_domains(cluster: Cluster, domains: Domains) -> Cluster:
     nodes = tuple(
         Node(node.name, node.type, node.switches, domain, node.available)
         for node, domain in zip(cluster.nodes, domains, strict=True)
     )
-    warnings = tuple(each for each in cluster.warnings if not each.endswith(BLOCKS_NOTE))
-    return replace(cluster, nodes=nodes, warnings=warnings)
+    return _settled(replace(cluster, nodes=nodes))
 
 
 def _leaves(cluster: Cluster) -> Domains:
@@ -71,7 +76,9 @@ def with_racks(
     gpu, count = choice.gpu.name, len(cluster.nodes)
     if section.nvlink_domains:
         return _with_domains(cluster, _stated(cluster, section.nvlink_domains, size, gpu)), ()
-    if size < 2 or count < 2 or any(node.nvlink_domain for node in cluster.nodes):
+    if any(node.nvlink_domain for node in cluster.nodes):
+        return _settled(cluster), ()
+    if size < 2 or count < 2:
         return cluster, ()
     rack = f"NVL{choice.entry.nvlink_gpus} rack"
     if inline:
