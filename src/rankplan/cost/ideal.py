@@ -1,10 +1,11 @@
 """Rates on an idealised fabric, from the degrees alone.
 
-The search uses them to decide which layouts are worth placing. They take NVLink domains to be
-full and the switches to be non-blocking, so a placed layout is seldom faster.
+The search uses them to decide which layouts are worth placing. They give each axis the best
+that the free NVLink domains allow, on non-blocking switches, so a placed layout is seldom faster.
 """
 
 import math
+from collections.abc import Mapping
 
 from rankplan.cost.collectives import Rate, Route
 from rankplan.cost.fabric import island_link
@@ -14,6 +15,20 @@ from rankplan.spec.layout import EXPERT_AXES, GroupAxis, Layout, RankOrder
 from rankplan.units import GB, US
 
 Axes = tuple[GroupAxis, ...]
+Domains = Mapping[int, int]  # how many NVLink domains have each number of free GPUs
+
+
+def gpus_in_whole_groups(domains: Domains, ranks: int) -> int:
+    return sum(count * (gpus - gpus % ranks) for gpus, count in domains.items())
+
+
+def _smallest_piece(domains: Domains, ranks: int, gpus: int) -> int:
+    """At best, when `gpus` in groups of `ranks` are cut to fit the domains. All wait for it."""
+    whole = gpus_in_whole_groups(domains, ranks)
+    # A run on more GPUs than are free had domains of its own.
+    if whole >= gpus or (whole and gpus > gpus_in_whole_groups(domains, 1)):
+        return ranks
+    return min(max(domains), ranks // 2)
 
 
 def _members(layout: Layout, order: Axes, axes: Axes, gpus: int) -> int:
@@ -27,18 +42,19 @@ def _members(layout: Layout, order: Axes, axes: Axes, gpus: int) -> int:
 
 
 def ideal_rate(
-    route: Route, layout: Layout, order: RankOrder, hardware: Hardware, domain_gpus: int
+    route: Route, layout: Layout, order: RankOrder, hardware: Hardware, domains: Domains
 ) -> Rate:
-    """`domain_gpus` is the size of the largest NVLink domain, or of a node if that is larger."""
     ranks = math.prod(layout.degree(axis) for axis in route.axes)
     of_experts = route.axes[0] in EXPERT_AXES
     grid: Axes = EXPERT_AXES if of_experts else order
     on_island = _members(layout, grid, route.axes, hardware.island_gpus)
     on_node = _members(layout, grid, route.axes, hardware.gpus_per_node)
     in_domain = on_node
-    if domain_gpus > hardware.gpus_per_node:  # the host order may bring this axis innermost
+    if max(domains) > hardware.gpus_per_node:  # the host order may bring this axis innermost
         first: Axes = grid if of_experts else ("tp", *(axis for axis in route.axes if axis != "tp"))
-        in_domain = max(on_node, _members(layout, first, route.axes, domain_gpus))
+        span = math.prod(map(layout.degree, first[: max(map(first.index, route.axes)) + 1]))
+        piece = _smallest_piece(domains, span, layout.gpus)
+        in_domain = max(on_node, _members(layout, first, route.axes, piece))
     if route.part != "all":
         shards = shard_ranks(layout, hardware)
         counts = (ranks, on_island, on_node, in_domain)

@@ -1,5 +1,7 @@
 """The free nodes in an order that keeps each NVLink domain and each switch together."""
 
+from collections import Counter
+
 import numpy as np
 
 from rankplan.cost.fabric import Fabric
@@ -30,6 +32,12 @@ class Pool(Value, frozen=True, eq=False):
     @property
     def free_gpus(self) -> Ints:
         return np.array([len(gpus) for gpus in self.gpu_sets], dtype=np.int64)[self.gpus]
+
+    @property
+    def domains(self) -> Counter[int]:
+        """The NVLink domains, counted by their free GPUs."""
+        gpus = np.bincount(self.levels[DOMAIN], self.free_gpus).astype(np.int64)
+        return Counter(gpus[gpus > 0].tolist())
 
 
 def runs(ids: Ints) -> tuple[Ints, Ints]:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from rankplan.hostlist import some_hosts
 from rankplan.plural import counted
+from rankplan.search.training.timing import WORTH_SAYING
 from rankplan.spec.job import Job, Origin
 from rankplan.spec.layout import DEGREES, Layout, Pins, axis_name
 from rankplan.spec.plan import PlacementRecord, TrainingCandidate
@@ -66,6 +67,19 @@ def _standing(candidates: list[TrainingCandidate], fastest_s: float, job: Job) -
     return f"{top.layout.label} {words}."
 
 
+def _unplaced(candidates: list[TrainingCandidate], fastest_s: float) -> str:
+    """On a huge job, the search may run out of placements before it runs out of hopes."""
+    limit_s = fastest_s * (1 - WORTH_SAYING)
+    hopes = [c for c in candidates if c.passes and not c.placed and c.step_time_s < limit_s]
+    if not hopes:
+        return ""
+    first = min(hopes, key=lambda each: each.step_time_s)
+    return (
+        f" Not all could be placed: {counted(len(hopes), 'other')}, led by {first.layout.label}, "
+        "would be faster on an idealised fabric. Pin one to time it on these nodes."
+    )
+
+
 def rationale(
     job: Job,
     candidates: list[TrainingCandidate],
@@ -77,7 +91,8 @@ def rationale(
     if not top.passes:
         why = " ".join(reason.message for reason in top.reasons)
         return f"No layout passes. The nearest is {_settings(top)}. {why}"
-    return f"{_standing(candidates, fastest_s, job)} {_placement(placed, boundaries_known)}"
+    standing = _standing(candidates, fastest_s, job) + _unplaced(candidates, fastest_s)
+    return f"{standing} {_placement(placed, boundaries_known)}"
 
 
 def shrink_notes(layout: Layout, hosts: int, free_nodes: int) -> tuple[str, ...]:

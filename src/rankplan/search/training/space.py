@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from rankplan.cost.ideal import gpus_in_whole_groups
 from rankplan.cost.training.case import Case, Layouts
 from rankplan.cost.training.experts import on_own_grid
 from rankplan.search.common import divisors, gpu_budget, options
@@ -94,11 +95,6 @@ def _wide_domains(hardware: Hardware) -> Counter[int]:
     return Counter(gpus.values())
 
 
-def _gpus_in_whole_groups(domains: Counter[int], ranks: int) -> int:
-    """Fewer GPUs may be faster, where the rest would split an expert group between racks."""
-    return sum(count * (gpus - gpus % ranks) for gpus, count in domains.items())
-
-
 def degree_sets(job: Job, case: Case) -> list[Layout]:
     """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
     budget, exact, spare = gpu_budget(job), [], []
@@ -108,17 +104,25 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
     domains = _wide_domains(job.hardware) if case.shape.experts else Counter()
 
     @functools.cache
-    def widest_dp(most: int, unit: int) -> int:
+    def widest_dp(most: int, unit: int, stages: int) -> int:
+        """If possible, a multiple of `unit` whose share of the batch divides by `stages`."""
         splits = [split for split in batch_splits if split <= most]
-        return max(splits, key=lambda split: (split % unit == 0, split))
+        return max(
+            splits, key=lambda dp: (dp % unit == 0, batch_splits[-1] % (dp * stages) == 0, dp)
+        )
+
+    def sizes(replica: Layout, most: int) -> list[int]:
+        """Fewer GPUs may be faster, with expert groups whole or halved, or stages interleaved."""
+        pieces = (replica.expert_ranks, -(-replica.expert_ranks // 2))
+        held = (gpus_in_whole_groups(domains, ranks) // replica.gpus for ranks in pieces)
+        depths = {1, replica.pp if len(_virtual_stages(case, replica.pp)) > 1 else 1}
+        pairs = itertools.product({most, *(n for n in held if 0 < n < most)}, depths)
+        return sorted({widest_dp(n, replica.attention_dp, pp) for n, pp in pairs}, reverse=True)
 
     for replica in _replicas(job, case):
         most = budget // replica.gpus
         if 0 < (job.pins.dp or 1) <= most:
-            spare.append(replace(replica, dp=job.pins.dp or widest_dp(most, replica.attention_dp)))
-            whole = _gpus_in_whole_groups(domains, replica.expert_ranks) // replica.gpus
-            if 0 < whole < spare[-1].dp and not job.pins.dp:
-                spare.append(replace(replica, dp=widest_dp(whole, replica.attention_dp)))
+            spare += [replace(replica, dp=dp) for dp in options(job.pins.dp, sizes(replica, most))]
             if replica.gpus * (job.pins.dp or most) == case.training.gpus:
                 exact.append(replace(replica, dp=job.pins.dp or most))
     # Beside a pinned EP that folds nowhere else, only a TP with faults of its own would be left.

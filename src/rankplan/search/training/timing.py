@@ -20,10 +20,11 @@ from rankplan.spec.placement import Floats, Ints, Placement
 from rankplan.spec.value import Value
 
 LEAST_PLACED = 6  # so that the runners-up in the table are priced like the winner
-MOST_PLACED = 48
+MOST_CLOSE_CALLS = 48  # further down, only a clearly faster estimate earns a placement
+MOST_PLACED = 160
 WORTH_SAYING = 0.01
 SIMPLER_WITHIN = 0.01  # of the fastest: how much time a simpler layout may cost
-RANKS_PLACED_IN_ALL = 2**18  # the budget that cuts both numbers down on a huge job
+RANKS_PLACED_IN_ALL = 2**18  # the budget that cuts these numbers down on a huge job
 
 
 class Timed(Value, frozen=True, kw_only=True, eq=False):
@@ -48,16 +49,15 @@ def simplicity(layout: Layout) -> tuple[int, ...]:
 
 def ideal_rates(job: Job, site: Site, work: Work, degrees: list[Layout], of_row: Ints) -> Rates:
     """`of_row` indexes `degrees` for each layout of `work`."""
-    domain_gpus = int(np.bincount(site.pool.levels[0], site.pool.free_gpus).max())
-    order = rank_order(job.workload)
+    order, domains = rank_order(job.workload), site.pool.domains
     # Many degree sets share one of their two grids, and so its rates.
     dense = (replace(each, ep=None, expert_tp=None) for each in degrees)
-    folded = (replace(each, tp=1, cp=1, pp=1, dp=each.gpus // each.pp) for each in degrees)
+    folded = (replace(each, tp=1, cp=1, dp=each.gpus // each.pp) for each in degrees)
     grids = numbered(dense), numbered(folded)
 
     def column(route: Route) -> Rate:
         distinct, of_degrees = grids[route.axes[0] in EXPERT_AXES]
-        rates = [ideal_rate(route, each, order, job.hardware, domain_gpus) for each in distinct]
+        rates = [ideal_rate(route, each, order, job.hardware, domains) for each in distinct]
         return Rate(*np.array([astuple(rate) for rate in rates]).T.take(of_degrees[of_row], axis=1))
 
     return {route: column(route) for route in work.routes}
@@ -160,7 +160,8 @@ def time_degree_sets(timer: Timer, fixed: Placement | None = None) -> list[Timed
     best_s = np.inf
     for at, each in enumerate(timed[:most]):
         may_win = each.step_s < best_s * (1 - EQUALLY_FAST)
-        shown, limit_s = at < min(LEAST_PLACED, most // 4), best_s * (1 + SIMPLER_WITHIN)
+        shown = at < min(LEAST_PLACED, most // 4)
+        limit_s = best_s * (1 + (SIMPLER_WITHIN if at < MOST_CLOSE_CALLS else -WORTH_SAYING))
         if not passes[each.row] or not (shown or each.step_s <= limit_s):
             break
         near = (other for other in timed[:at] if other.placed and other.step_s <= limit_s)
