@@ -32,9 +32,9 @@ def followed(job, remedy):
 def test_a_split_expert_group_is_priced_in_words_and_its_remedies_work(tmp_path):
     job = {
         "model": "qwen3-30b-a3b",
-        "cluster": cluster_of(racks((4, 4, 4, 4, 2), size=4), tmp_path),
-        "train": {"sequence_length": 4096, "global_batch": 256, "gpus": 64},
-        "layout": {"tp": 1, "cp": 1, "pp": 1, "ep": 16, "dp": 64} | SETTINGS,
+        "cluster": cluster_of(racks((8, 8, 8, 3), size=8), tmp_path),
+        "train": {"sequence_length": 4096, "global_batch": 288, "gpus": 96},
+        "layout": {"tp": 1, "cp": 1, "pp": 1, "ep": 32, "dp": 96} | SETTINGS,
     }
     plan = written(job, tmp_path)
     done, words = repair(plan, hosts_in(plan)[0])
@@ -49,6 +49,22 @@ def test_a_split_expert_group_is_priced_in_words_and_its_remedies_work(tmp_path)
     screen = " ".join(run(*words).stdout.split())
     assert "Split EP groups 0 1" in screen
     assert smaller["message"] in screen
+
+
+def test_a_group_that_must_split_is_split_evenly(tmp_path):
+    job = {
+        "model": "qwen3-30b-a3b",
+        "cluster": cluster_of(racks((8, 8, 5), size=8), tmp_path),
+        "train": {"sequence_length": 4096, "global_batch": 256, "gpus": 64},
+        "layout": {"tp": 1, "cp": 1, "pp": 1, "ep": 32, "dp": 64} | SETTINGS,
+    }
+    plan = written(job, tmp_path)
+    lost = hosts_in(plan)[0]
+    done, _ = repair(plan, lost)
+    assert done["moved_ranks"] == 16
+    assert "3 healthy nodes move too" in done["message"]
+    fresh = planned(job, cluster={"unavailable": lost})["candidates"][0]
+    assert done["after"]["step_time_s"] == pytest.approx(fresh["step_time_s"], rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Give a lost node's ranks other GPUs, and move no other rank but to keep its experts whole."""
+"""Give a lost node's ranks other GPUs, and move no other rank but for its experts' sake."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -124,17 +124,27 @@ def _gatherings(
     return [each for each in options if len(each) == fewest]
 
 
+def _pieces(ranks: int, fabric: Fabric) -> list[tuple[int, Ints]]:
+    """The parts of an expert group that are worth moving together, and the unit that holds one.
+
+    An all-to-all waits for the node with the fewest peers on NVLink, so 8 + 8 beats 15 + 1.
+    """
+    if boundary_of("ep", ranks, fabric) == "leaf":
+        return [(ranks, fabric.leaf_of_node)]
+    parts = (ranks // count for count in (1, 2, 4, 8) if ranks % count == 0)
+    return [(part, fabric.domain_of_node) for part in parts]
+
+
 def _regrouped(
-    placement: Placement,
+    seats: list[Seat],
+    piece: tuple[int, Ints],
     lost: Collection[int],
     unused: dict[int, Gpus],
     cheapest: Pick,
     fabric: Fabric,
 ) -> list[Seat] | None:
-    """As `_on_spares`, but an expert group with no spare beside it moves whole if it can."""
-    (seats,), ranks = seats_by_team(placement, placement.layout.gpus), placement.layout.expert_ranks
-    on_nvlink = boundary_of("ep", ranks, fabric) == "nvlink_domain"
-    ids = fabric.domain_of_node if on_nvlink else fabric.leaf_of_node
+    """As `_on_spares`, but a piece with no spare beside it moves whole if it can."""
+    seats, (ranks, ids) = list(seats), piece
     unused, free = dict(unused), {each.node: each.gpus for each in fabric.hardware.free}
     broken = _broken_runs(seats, lost, ranks)
     most = max(HOSTS_PRICED_IN_ALL // (len(seats) * max(len(broken), 1)), LEAST_PRICED)
@@ -172,8 +182,9 @@ def mend_training(
 
     if (mended := _on_spares(seats, lost, unused, cheapest, fabric)) is None:
         return None
-    if "ep" in traffic.groups and (whole := _regrouped(placement, lost, unused, cheapest, fabric)):
-        mended = (mended, whole)[cheapest(np.array([_nodes(mended), _nodes(whole)]))]
+    for piece in _pieces(placement.layout.expert_ranks, fabric) if "ep" in traffic.groups else ():
+        if moved := _regrouped(seats, piece, lost, unused, cheapest, fabric):
+            mended = (mended, moved)[cheapest(np.array([_nodes(mended), _nodes(moved)]))]
     return placement_of(mended, placement.layout, placement.order)
 
 

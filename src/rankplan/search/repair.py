@@ -167,10 +167,10 @@ def _afresh(job: Job, training: Training, layout: Layout, *, whole: bool) -> Att
     return Attempt(outcome, words + _settings_words(layout, new))
 
 
-def _with_split_experts(mended: Outcome, fresh: Attempt, dp: int) -> Attempt:
+def _with_split_experts(mended: Outcome, moved: str, fresh: Attempt, dp: int) -> Attempt:
     """A fresh plan of the same size is taken if its groups are whole, and a smaller one offered."""
     split, other = counted(_split_experts(mended), "expert group"), fresh.outcome
-    words = f"The spares leave {split} split."
+    words = f"The spares leave {split} split. {moved}"
     if other is None or other.placement is None or _split_experts(other):
         return Attempt(mended, words)
     if other.placement.layout.dp == dp:
@@ -197,15 +197,17 @@ def _training(plan: Outcome, job: Job, training: Training, old: Placement) -> At
         return _afresh(job, training, layout, whole=whole)
     # A later repair must still tell the user's pins from the search's choices.
     outcome = replace(outcome, job=_with_degrees(job, layout))
-    if _split_experts(outcome) > split:
-        return _with_split_experts(outcome, _afresh(job, training, layout, whole=True), layout.dp)
+    moved = "All other ranks stay where they were."
     if survivors := int((mended.hosts != old.hosts).sum()) - len(lost):
-        return Attempt(
-            outcome,
-            f"To keep expert groups whole, the ranks of {counted(survivors, 'healthy node')} move "
-            "too. All others stay where they were.",
+        aim = "even out the split" if _split_experts(outcome) else "keep expert groups whole"
+        moved = (
+            f"To {aim}, the ranks of {counted(survivors, 'healthy node')} move too. "
+            "All others stay where they were."
         )
-    return Attempt(outcome, "All other ranks stay where they were.")
+    if _split_experts(outcome) <= split:
+        return Attempt(outcome, moved)
+    fresh = _afresh(job, training, layout, whole=True)
+    return _with_split_experts(outcome, moved, fresh, layout.dp)
 
 
 def _loads(serving: Serving) -> Iterator[tuple[Serving, str]]:
