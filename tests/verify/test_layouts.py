@@ -181,6 +181,35 @@ def test_written_launch_files_pass(work, launcher, command):
         assert planned.record.selected.label in found(text, planned, "info")["layout"]
 
 
+FLAGS = "pretrain_gpt.py --tensor-model-parallel-size 8 --pipeline-model-parallel-size 2"
+
+
+@pytest.mark.parametrize(
+    ("header", "start", "dp"),
+    [
+        ("--nodes=4", "srun torchrun --nnodes=$SLURM_NNODES --nproc-per-node 8", 2),
+        ("-N 6", "srun torchrun --nnodes $((SLURM_JOB_NUM_NODES - 2)) --nproc-per-node 8", 2),
+        ("--nodes=4 --ntasks-per-node=8", "srun python", 2),
+        ("-N4", "srun python", 2),
+        ("--nodes=4", "srun torchrun --nnodes=2 --nproc-per-node 8", 1),
+    ],
+)
+def test_a_batch_script_is_judged_on_the_nodes_that_it_asks_for(header, start, dp, train):
+    text = f"#!/bin/bash\n#SBATCH {header}\n{start} {FLAGS}\n"
+    assert f"TP 8 × PP 2 × DP {dp} " in found(text, train, "info")["layout"]
+    assert not found(text, train, "unknown")
+
+
+def test_an_allocation_that_the_degrees_do_not_divide_is_a_fault(train):
+    text = f"#SBATCH --nodes=3 --ntasks-per-node=8\nsrun python {FLAGS}\n"
+    assert "the world size is 24" in found(text, train, "fault")["world_size_mismatch"]
+
+
+def test_a_script_that_shows_no_layout_says_so(train):
+    findings = check("#SBATCH --nodes=8\nsrun bash train.sh\n", "given", train)
+    assert [(each.code, each.severity) for each in findings] == [("no_layout", "unknown")]
+
+
 def test_a_load_test_is_sent_to_approve_though_it_names_degrees(serve, shared):
     made_up = json.dumps({"request_throughput": 3.5, "server_info": {"tp_size": 2}})
     real = [path.read_text() for path in (shared / "corpus/load-tests").glob("*.json")]

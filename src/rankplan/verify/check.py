@@ -50,4 +50,6 @@ def check(text: str, file: str, planned: Outcome) -> list[Finding]:
         found = [finding for each in auditors for finding in each.audit(text, file, planned)]
     except InputError as error:
         raise error.within(file=file) from None
+    if scripts in auditors and layouts not in auditors:  # silence would read as a pass
+        found.append(layouts.no_layout())
     return sorted(dict.fromkeys(found), key=lambda each: get_args(Severity).index(each.severity))

@@ -55,18 +55,22 @@ def started(commands: Sequence[Stated], planned: Outcome) -> Layout | None:
     return planned.record.selected or planned.record.to_measure
 
 
+def no_layout(line: int | None = None, owner: str = "") -> Finding:
+    return Finding(
+        code="no_layout",
+        severity="unknown",
+        message=f"{owner}No layout is judged, as no command here shows one.",
+        line=line,
+        fix="Check the script or config that it runs by itself, or write the flags out.",
+    )
+
+
 def _unjudged(found: Sequence[Workload], judged: Sequence[Stated]) -> Iterator[Finding]:
     """A manifest's helpers, such as a router, have no GPU and need no layout."""
     owners = {each.owner for each in judged}
     for workload in found:
         if workload.title not in owners and (workload.gpus or not judged):
-            yield Finding(
-                code="no_layout",
-                severity="unknown",
-                message=f"{workload.title}: No layout is judged, as no command here shows one.",
-                line=workload.workers[0].containers[0].line,
-                fix="Check the script or config that it runs by itself, or write the flags out.",
-            )
+            yield no_layout(workload.workers[0].containers[0].line, f"{workload.title}: ")
 
 
 def _identity(stated: Stated) -> str:

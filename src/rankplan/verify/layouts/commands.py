@@ -1,11 +1,12 @@
 """A layout's settings on a command line, alone or in a script or a Kubernetes manifest."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from msgspec.structs import replace
 
+from rankplan.verify.layouts.request import serves
 from rankplan.verify.layouts.settings import DEGREES, ProgramName, Setting, Stated, key_of
 from rankplan.verify.manifests import Container, Workload
 from rankplan.verify.shell import Command, Unknown, Word, commands
@@ -35,6 +36,12 @@ _MANY_WORDS = r"(?i)args|opt(ion)?s|flags|\[@\]"
 _OWN_ARGUMENTS = r"""["']?\$\{?[@*]\}?["']?"""
 # On a command line these belong to Slurm or Docker, or give a limit and not a load.
 _IGNORED = frozenset({"world_size", "input_tokens", "placement"})
+_NODE_COUNTS = ("SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+_OWN_SIZE = r"-n\d*$|--ntasks(=|$)"
+_SIZES_ITSELF = (
+    r"(.*/)?(torchrun|deepspeed|accelerate|mpirun|mpiexec)|torch\.distributed\.(run|launch)"
+    r"|-[Nn]\d*|--(nodes|ntasks|ntasks-per-node)(=.*)?"
+)
 
 
 def _words(command: Command) -> list[tuple[Word, int]]:
@@ -114,18 +121,57 @@ def stated_in_command(command: Command) -> Stated | None:
     )
 
 
-def _stated_in(found: Sequence[Command]) -> list[Stated]:
+def _fills_allocation(command: Command | None) -> bool:
+    """Whether neither it nor what started its shell chooses a number of nodes or processes."""
+    if command is None:
+        return True
+    own = any(re.fullmatch(_SIZES_ITSELF, str(word)) for word in command.words)
+    return not own and _fills_allocation(command.parent)
+
+
+def _stated_in(found: Sequence[Command], allocation: Mapping[str, Setting] = {}) -> list[Stated]:
     """A shell that hands its arguments on to an inner command is not counted beside it."""
     pairs = [(each, stated) for each in found if (stated := stated_in_command(each))]
     outer = {(each.parent.line, each.parent.words) for each, _ in pairs if each.parent}
-    return [stated for each, stated in pairs if (each.line, each.words) not in outer]
+    return [
+        replace(stated, settings={**allocation, **stated.settings})
+        if not serves(stated) and _fills_allocation(each)
+        else stated
+        for each, stated in pairs
+        if (each.line, each.words) not in outer
+    ]
 
 
 def stated_in_script(text: str) -> list[Stated]:
     if not re.search(_HINT, text):
         return []
     # Doubling dollars for torchrun changes no flag and no number.
-    return _stated_in(commands(text.replace(r"[@]//\$/\$\$}", "[@]}")))
+    text = text.replace(r"[@]//\$/\$\$}", "[@]}")
+    found = commands(text)
+    if (nodes := _directive(found, "--nodes[= ]|-N ?")) is None:
+        return _stated_in(found)
+    if any(name in text for name in _NODE_COUNTS):
+        found = commands(text, dict.fromkeys(_NODE_COUNTS, str(nodes.value)))
+    given = {"nodes": nodes}
+    resized = any(
+        re.match(_OWN_SIZE, str(word))
+        for each in found
+        if "srun" in each.words or each.words[0] == "#SBATCH"
+        for word in each.words
+    )
+    if not resized and (tasks := _directive(found, "--ntasks-per-node[= ]")):
+        given["per_node"] = tasks
+    return _stated_in(found, given)
+
+
+def _directive(found: Sequence[Command], option: str) -> Setting | None:
+    """The last plain count that an #SBATCH line gives it."""
+    for each in reversed(found):
+        line = " ".join(map(str, each.words)) if each.words[0] == "#SBATCH" else ""
+        if counts := re.findall(rf" ({option})([1-9][0-9]{{0,5}})(?= |$)", line):
+            name, count = counts[-1]
+            return Setting(f"#SBATCH {name.strip('= ')}", count, each.line)
+    return None
 
 
 def stated_in_workload(workload: Workload) -> list[Stated]:

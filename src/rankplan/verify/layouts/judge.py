@@ -51,13 +51,17 @@ def _unknowns(stated: Stated) -> Iterator[Finding]:
 
 
 def _with_dp(request: Request, planned: Outcome) -> Request:
-    """A DP that is left out follows from the world size, or is the plan's for the same replica."""
+    """A DP that is left out follows from the world size or the nodes, or else is the plan's."""
     if request.pins.dp:
         return request
     layout, chosen = request.degrees, planned.record.chosen
-    dp = None
+    dp, job = None, planned.job
+    held = (request.nodes or 0) * job.hardware.gpus_per_node
+    other_nodes = request.nodes != len(planned.record.placement.hosts) and held <= gpu_budget(job)
     if request.world_size:
         dp = max(request.world_size // (layout.tp * layout.cp * layout.pp), 1)
+    elif held and other_nodes and not isinstance(job.workload, Serving):
+        dp = max(held // layout.replica_gpus, 1) * layout.attention_dp
     elif chosen and (chosen.tp, chosen.cp, chosen.pp) == (layout.tp, layout.cp, layout.pp):
         dp = chosen.dp if request.pins.tp and chosen.dp % layout.attention_dp == 0 else None
     return replace(request, pins=replace(request.pins, dp=dp))
