@@ -23,6 +23,7 @@ def test_ranks_that_share_experts_are_one_replica_and_one_failure_domain():
     assert (best["passes"], best["replicas"], best["expert_tp"]) == (True, 1, 1)
     assert best["domain"] == "inter_node"
     assert len(plan["placement"]["failure_domains"]) == 1
+    assert plan["questions"][1]["question"] == "What is the smallest replica that fits?"
     assert plan["questions"][2]["answer"] == "1 replica."
     assert any("leaves its NVLink domain" in each for each in plan["warnings"])
     two = top(layout=WIDE, serve={"objective": {"min_replicas": 2}})

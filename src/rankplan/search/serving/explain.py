@@ -167,9 +167,12 @@ def five_questions(job: Job, serving: Serving, candidates: Candidates) -> tuple[
             "inter_node": f"Yes: its {groups} groups span nodes.",
             "pipeline_across_nodes": "Yes, between stages; each TP group stays in its node.",
         }.get(shown.domain, "No.")
+    # With attention DP, a larger replica may have a smaller TP.
+    named = (subject, shown, *below[-1:])
+    unit = "replica" if any(each and each.layout.attention_dp > 1 for each in named) else "TP"
     return (
-        Answer("Does the next smaller TP fit?", first),
-        Answer("What is the smallest TP that fits?", second),
+        Answer(f"Does the next smaller {unit} fit?", first),
+        Answer(f"What is the smallest {unit} that fits?", second),
         Answer("How many replicas does that leave?", third),
         Answer("Does that layout cross a node?", fourth),
         Answer("Which constraint decides the answer?", _what_binds(serving, candidates)),
