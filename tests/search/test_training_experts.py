@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from jobs import codes, planned, with_change
+from jobs import codes, merged, planned, with_change, write_fabric
 
 import rankplan
 from rankplan.cost.training.case import Layouts, case_of
@@ -120,3 +120,49 @@ def test_gpus_stay_idle_where_using_them_would_split_an_expert_group():
     plan = planned(job, layout={"tp": 1, "cp": 1, "pp": 1, "ep": 64})
     assert {each["dp"] for each in plan["candidates"]} == {192, 256}
     assert (plan["selected"]["dp"], plan["placement"]["violations"]) == (192, [])
+
+
+def test_a_family_that_the_framework_does_not_ship_is_a_warning():
+    train = {"framework": "torchtitan", "global_batch": 64}
+    job = {"cluster": "2x dgx-h100", "train": train, "layout": {"tp": 1, "cp": 1, "pp": 1}}
+    warned = [planned(job, model=name)["warnings"] for name in ("mixtral-8x7b", "qwen3-30b-a3b")]
+    assert warned == [["torchtitan ships no mixtral model, so your recipe must build it."], []]
+
+
+def on_racks(folder, sizes, model, batch):
+    leaves = {f"r{at}": [f"r{at}n{node}" for node in range(size)] for at, size in enumerate(sizes)}
+    cluster = {"fabric": write_fabric(folder, leaves), "gpu": "gb200", "nvlink_domains": "leaves"}
+    train = {"global_batch": batch, "sequence_length": 4096}
+    return {"model": model, "cluster": cluster, "train": train}
+
+
+def test_no_unplaced_layout_beats_the_winner_on_ragged_racks(tmp_path):
+    job = on_racks(tmp_path, (17, 14, 17, 9, 14, 9, 14, 14, 15, 18), "qwen3-235b-a22b", 768)
+    top, *others = planned(job)["candidates"]
+    assert top["step_time_s"] <= 1.011 * min(c["step_time_s"] for c in others if c["passes"])
+
+
+def test_a_search_that_runs_out_of_placements_says_so(tmp_path, monkeypatch):
+    job = on_racks(tmp_path, (16, 9, 17, 17), "qwen3-235b-a22b", 384)
+    job = merged(job, {"cluster": {"oversubscription": 8}, "layout": {"cp": 1}})
+    whole = planned(job)
+    monkeypatch.setattr("rankplan.search.training.timing.MOST_PLACED", 1)
+    cut = planned(job)
+    assert cut["candidates"][0]["step_time_s"] > whole["candidates"][0]["step_time_s"]
+    assert ["Not all could be placed" in each["rationale"] for each in (cut, whole)] == [
+        True,
+        False,
+    ]
+
+
+def test_fewer_gpus_are_searched_where_racks_then_hold_groups_in_halves(tmp_path):
+    job = on_racks(tmp_path, (18, 17, 15, 14), "qwen3-235b-a22b", 768)
+    plan = planned(job, layout={"tp": 1, "cp": 1, "pp": 1, "ep": 64})
+    assert {each["dp"] for each in plan["candidates"]} == {192, 256}
+    assert (plan["selected"]["dp"], len(plan["placement"]["violations"])) == (192, 1)
+
+
+def test_fewer_gpus_are_searched_where_the_pipeline_then_interleaves():
+    job = {"model": "deepseek-v3", "cluster": "29x gb200-nvl72", "train": {"global_batch": 15360}}
+    chosen = planned(job, layout={"tp": 1, "cp": 1, "pp": 16, "ep": 8})["selected"]
+    assert (chosen["dp"], chosen["virtual_stages"] > 1) == (120, True)

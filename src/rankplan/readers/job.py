@@ -18,6 +18,7 @@ from rankplan.readers.job_file import JobFile, LayoutSection, ServeSection, Trai
 from rankplan.readers.job_launch import command_warnings, resolve_launch
 from rankplan.readers.job_workload import (
     context_warnings,
+    family_warnings,
     for_model,
     resolve_serving,
     resolve_training,
@@ -179,6 +180,7 @@ def _resolve(job: JobFile, folders: Mapping[str, Path]) -> Job:
         launch=launch,
         defaults=defaults + assumed + taken + launch_defaults,
         warnings=context_warnings(workload, model)
+        + family_warnings(workload, model)
         + hardware.cluster.warnings
         + command_warnings(launch)
         + model.notes,

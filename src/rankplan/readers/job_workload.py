@@ -213,6 +213,15 @@ def context_warnings(workload: Serving | Training, model: Model) -> tuple[str, .
     return (f"{what} has {tokens:,} tokens, beyond the model's context of {model.max_context:,}.",)
 
 
+def family_warnings(workload: Serving | Training, model: Model) -> tuple[str, ...]:
+    if isinstance(workload, Serving) or model.family is None:
+        return ()
+    shipped = FRAMEWORKS[workload.framework].families
+    if not shipped or model.family in shipped:
+        return ()
+    return (f"{workload.framework} ships no {model.family} model, so your recipe must build it.",)
+
+
 def _note_gpus(defaults: Defaults, gpus: int | None, hardware: Hardware) -> None:
     why = "all that are available; a layout may leave some unused"
     defaults.fill("gpus", gpus, hardware.free_gpus, why)

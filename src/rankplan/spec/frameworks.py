@@ -39,6 +39,7 @@ class Framework(Value, frozen=True, kw_only=True):
     # With has_ep, whether experts may be sliced too. Where not, EP must be at least TP.
     free_expert_tp: bool = False
     vocab_multiple: int = 1  # each TP rank's share of the vocabulary is padded to this
+    families: tuple[str, ...] = ()  # of the models that it ships, if it builds none from sizes
 
     def usual_expert_tp(self, tp: int) -> int:
         """What it does when it is not told."""
@@ -69,6 +70,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         cp_splits_kv_heads=True,
         sequence_parallel_by_default=True,
         has_ep=True,
+        families=("llama", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "gpt_oss"),
     ),
     "deepspeed": Framework(
         precisions=("bf16", "fp16", "fp32"),
