@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 from help_examples import COMMANDS, examples_of
 from jobs import SMALL_MODEL, write_fabric
+from ruamel.yaml import YAML
 from support import ROOT
 
 import rankplan
+from rankplan.api import plan_outcome
+from rankplan.launch import launch_files
 
 LEAVES = {"leaf0": [f"gpu0{n}" for n in (1, 3, 5, 7)], "leaf1": [f"gpu0{n}" for n in (2, 4, 6, 8)]}
 CLUSTER = {"fabric": "topology.conf", "gpu": "h100-sxm"}
@@ -37,6 +40,13 @@ def kubernetes_node(name, leaf):
     return {"kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status}
 
 
+def jobset():
+    launch = TRAIN["launch"] | {"launcher": "kubernetes", "image": "example/image:1"}
+    job = TRAIN | {"model": SMALL_MODEL, "cluster": CLUSTER, "launch": launch}
+    texts = [text for text in launch_files(plan_outcome(job)).values() if "replicatedJobs" in text]
+    return next(each for each in YAML(typ="safe").load_all(texts[0]) if each["kind"] == "JobSet")
+
+
 @pytest.mark.parametrize("command", RUNNABLE)
 def test_the_examples_work(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -47,6 +57,7 @@ def test_the_examples_work(command, tmp_path, monkeypatch):
     files = {
         "job.yaml": {"model": SMALL_MODEL, "cluster": CLUSTER, **work},
         "nodes.json": {"kind": "List", "apiVersion": "v1", "items": nodes},
+        "jobset.json": jobset(),
         "result.json": RESULT,
     }
     for name, content in files.items():
@@ -54,7 +65,7 @@ def test_the_examples_work(command, tmp_path, monkeypatch):
     rankplan.plan("job.yaml").write("plan")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for example in examples_of(command):
-        script = f"kubectl() {{ cat nodes.json; }}; {example}"
+        script = f'kubectl() {{ cat "$2.json"; }}; {example}'
         done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
         # This plan rests on assumed links, so its approval is withheld.
         assert done.returncode == (command == "approve"), (example, done.stdout, done.stderr)

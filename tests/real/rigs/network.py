@@ -53,7 +53,9 @@ class Network:
 
     def on(self, host, *command):
         """The command line that runs `command` as that host."""
-        enter = ["ip", "netns", "exec", self.namespace(host), "unshare", "--uts", "--mount"]
+        # A host's programs must not inherit the signals that nohup or a CI runner ignores.
+        enter = ["env", "--default-signal", "ip", "netns", "exec", self.namespace(host)]
+        enter += ["unshare", "--uts", "--mount"]
         return [*enter, "sh", "-c", _BECOME_HOST, "sh", host, self.folder / "hosts", *command]
 
     def run(self, host, *command, timeout=60, **options):
