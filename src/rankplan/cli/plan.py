@@ -1,6 +1,8 @@
 """`rankplan plan`."""
 
+import atexit
 import gc
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,6 +52,9 @@ def plan(job: str | None, layout: Sequence[str], out: str, as_json: bool, **flag
     if gc.isenabled():  # the values hold no cycles, and a large plan makes millions of them
         gc.disable()
         click.get_current_context().call_on_close(gc.enable)
+        atexit.register(gc.freeze)  # or Python searches them all once more as it ends
+    # No matrix here is large, and a BLAS thread for each core of a login node is slow to start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     source = options.STANDARD_INPUT if job == "-" else job
     with Progress("reading the job and its cluster", [source]) as progress:
         from rankplan import api, report

@@ -86,7 +86,8 @@ def _fewest_switches(pool: Pool, hosts: int) -> Iterator[Pool]:
 def _widest_uplinks(pool: Pool, fabric: Fabric, hosts: int) -> Iterator[Pool]:
     """The pool without its narrowest leaves, which may slow every ring that passes them."""
     width = fabric.tiers[0].uplink_bytes_s[pool.levels[LEAF]]
-    enough = [least for least in np.unique(width)[1:] if (width >= least).sum() >= hosts]
+    widths = np.unique(width, return_counts=True)[0]  # without counts, NumPy imports all of np.ma
+    enough = [least for least in widths[1:] if (width >= least).sum() >= hosts]
     for least in enough[::-1][: 2 * MOST_POOLS_OF_A_KIND]:
         yield pool.take(width >= least)
 

@@ -9,13 +9,14 @@ from rankplan.spec.plan import PlanRecord
 _SHORT_BYTES = 72  # a value up to this size stays on its key's line
 _SPELLED_OUT = 24  # members of one list or mapping; the rest take one line each
 
+_Fields = dict[str, msgspec.Raw]
+
 
 def plan_json(record: PlanRecord) -> str:
     """Indented where people read it, and a line a record in the lists that grow with a cluster."""
-    fields = msgspec.json.decode(msgspec.json.encode(record), type=dict[str, msgspec.Raw])
-    job = bytes(fields.pop("job"))  # for programs, so it takes one line
-    rest = _lay_out(msgspec.json.encode(fields), b"\n").removesuffix(b"\n}")
-    return (rest + b',\n  "job": ' + job + b"\n}\n").decode()
+    fields = msgspec.json.decode(msgspec.json.encode(record), type=_Fields)
+    job = fields.pop("job")  # for programs, so it takes one line
+    return b"".join([b"{", *_fields(fields, b"\n"), b',\n  "job": ', job, b"\n}\n"]).decode()
 
 
 def plan_schema() -> dict[str, Any]:
@@ -29,23 +30,27 @@ def plan_schema() -> dict[str, Any]:
     }
 
 
-def _lay_out(value: bytes, newline: bytes) -> bytes:
-    """Splits encoded JSON one level at a time, so the bulk of a large plan is never parsed."""
-    if len(value) <= _SHORT_BYTES or not value.startswith((b"{", b"[{", b'["')):
-        return msgspec.json.format(value, indent=0)
-    inner = newline + b"  "
-    if value.startswith(b"{"):
-        fields = msgspec.json.decode(value, type=dict[str, msgspec.Raw])
-        members = _members(list(fields.values()), inner)
-        lines = [
-            msgspec.json.encode(key) + b": " + member
-            for key, member in zip(fields, members, strict=True)
-        ]
-    else:
-        lines = _members(msgspec.json.decode(value, type=list[msgspec.Raw]), inner)
-    return value[:1] + inner + (b"," + inner).join(lines) + newline + value[-1:]
+def _lay_out(value: msgspec.Raw, newline: bytes) -> list[bytes | msgspec.Raw]:
+    """Splits encoded JSON one level at a time, and leaves the bulk of a large plan uncopied."""
+    start = bytes(memoryview(value)[:2])
+    if len(value) <= _SHORT_BYTES or not start.startswith((b"{", b"[{", b'["')):
+        return [msgspec.json.format(value, indent=0)]
+    if start.startswith(b"["):
+        values = msgspec.json.decode(value, type=list[msgspec.Raw])
+        return [b"[", *_members([b""] * len(values), values, newline), newline + b"]"]
+    return [b"{", *_fields(msgspec.json.decode(value, type=_Fields), newline), newline + b"}"]
 
 
-def _members(values: list[msgspec.Raw], newline: bytes) -> list[bytes]:
-    spelled = [_lay_out(bytes(value), newline) for value in values[:_SPELLED_OUT]]
-    return spelled + [bytes(value) for value in values[_SPELLED_OUT:]]
+def _fields(fields: _Fields, newline: bytes) -> list[bytes | msgspec.Raw]:
+    keys = [key + b": " for key in map(msgspec.json.encode, fields)]
+    return _members(keys, list(fields.values()), newline)
+
+
+def _members(
+    keys: list[bytes], values: list[msgspec.Raw], newline: bytes
+) -> list[bytes | msgspec.Raw]:
+    inner, pieces = newline + b"  ", list[bytes | msgspec.Raw]()
+    for at, (key, value) in enumerate(zip(keys, values, strict=True)):
+        pieces.append(b"," + inner + key if at else inner + key)
+        pieces += _lay_out(value, inner) if at < _SPELLED_OUT else (value,)
+    return pieces

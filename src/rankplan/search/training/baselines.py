@@ -43,7 +43,7 @@ def _baseline(case: Case, work: Work, traffic: Traffic, hosts: Ints, site: Site)
         step_time_s=step_s,
         mfu=mfu(case, traffic.seating.layout.gpus, step_s),
         split_groups=int(split_groups(traffic, fabric, hosts[None]).sum()),
-        leaves=len(np.unique(fabric.leaf_of_node[hosts[fabric.known[hosts]]])),
+        leaves=int(np.count_nonzero(np.bincount(fabric.leaf_of_node[hosts[fabric.known[hosts]]]))),
         bottleneck=bottleneck,
         links=tuple(busiest(links, wiring) for links in carried(transfers, wiring)),
     )
