@@ -63,7 +63,7 @@ def main():
                     folder / "plan",
                 ]
                 sort = [sys.executable, HERE / "sort_only.py", folder / "ranks.csv", ranks, 8, 16]
-                plan_s, sort_s = best_s(running(*plan), running(*sort), repeats=3)
+                plan_s, sort_s = best_s(running(*plan), running(*sort))
                 figures = (
                     f"{plan_s:.2f} | {sort_s:.2f} | {plan_s / sort_s:.1f} | {peak_mib(plan):.0f}"
                 )
