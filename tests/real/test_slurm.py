@@ -201,7 +201,7 @@ def test_serving_starts_every_server_and_ends_with_the_first(cluster, tmp_path):
     record = launch.parent / "jobs" / number
 
     def logs():
-        return [text for log in record.glob("*.log") if (text := log.read_text()).endswith("\n")]
+        return [text for log in record.glob("*.log") if (text := log.read_text()).endswith("}\n")]
 
     def sleepers():
         waits = b"sleep\x00120\x00"
