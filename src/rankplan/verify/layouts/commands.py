@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rankplan.verify.layouts.request import serves
 from rankplan.verify.layouts.settings import DEGREES, ProgramName, Setting, Stated, key_of
 from rankplan.verify.manifests import Container, Workload
+from rankplan.verify.options import option
 from rankplan.verify.shell import Command, Unknown, Word, commands
 
 _HINT = r"vllm|sglang|trtllm|torchtitan|parallel[-_]"
@@ -148,7 +149,7 @@ def stated_in_script(text: str) -> list[Stated]:
     # Doubling dollars for torchrun changes no flag and no number.
     text = text.replace(r"[@]//\$/\$\$}", "[@]}")
     found = commands(text)
-    if (nodes := _directive(found, "--nodes[= ]|-N ?")) is None:
+    if (nodes := _directive(found, "--nodes", "-N")) is None:
         return _stated_in(found)
     if any(name in text for name in _NODE_COUNTS):
         found = commands(text, dict.fromkeys(_NODE_COUNTS, str(nodes.value)))
@@ -159,18 +160,17 @@ def stated_in_script(text: str) -> list[Stated]:
         if "srun" in each.words or each.words[0] == "#SBATCH"
         for word in each.words
     )
-    if not resized and (tasks := _directive(found, "--ntasks-per-node[= ]")):
+    if not resized and (tasks := _directive(found, "--ntasks-per-node")):
         given["per_node"] = tasks
     return _stated_in(found, given)
 
 
-def _directive(found: Sequence[Command], option: str) -> Setting | None:
+def _directive(found: Sequence[Command], *names: str) -> Setting | None:
     """The last plain count that an #SBATCH line gives it."""
     for each in reversed(found):
-        line = " ".join(map(str, each.words)) if each.words[0] == "#SBATCH" else ""
-        if counts := re.findall(rf" ({option})([1-9][0-9]{{0,5}})(?= |$)", line):
-            name, count = counts[-1]
-            return Setting(f"#SBATCH {name.strip('= ')}", count, each.line)
+        given = option(each, names) if each.words[0] == "#SBATCH" else None
+        if given and re.fullmatch(r"[1-9][0-9]{0,5}", given.text):
+            return Setting(f"#SBATCH {names[0]}", given.text, each.line)
     return None
 
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.job import Serving
 from rankplan.spec.plan import Outcome
 from rankplan.spec.value import Value
+from rankplan.verify.options import Setting, option
 from rankplan.verify.shell import Command, Unknown, Word
 from rankplan.verify.shell_tokens import too_involved
 
@@ -26,39 +26,6 @@ _RUNS_NOTHING = re.compile(
     r"echo|printf|:|\[\[?|test|which|type|command|man|grep|pgrep|pkill|killall|cat|sed|awk|ls|cd"
     r"|cp|mv|rm|mkdir|chmod|tee|pip3?|module|git|log\w*|info|warn|die|fail|usage"
 )
-
-
-class Setting(Value, frozen=True):
-    """The value of an option or a variable, and where it was written."""
-
-    value: Word
-    line: int
-
-    @property
-    def text(self) -> str:
-        return str(self.value)
-
-    @property
-    def known(self) -> bool:
-        return isinstance(self.value, str)
-
-    @property
-    def number(self) -> int | None:
-        return int(self.text) if re.fullmatch(r"[0-9]{1,9}", self.text) else None
-
-    @property
-    def shown(self) -> str:
-        text = "".join(char if char.isprintable() else " " for char in self.text[:81])
-        return text if len(text) <= 80 else text[:77] + "..."
-
-    def finding(self, code: str, severity: Severity, message: str, fix: str) -> Finding:
-        return Finding(code=code, severity=severity, message=message, line=self.line, fix=fix)
-
-    def unresolved(self, what: str) -> Finding:
-        message = f"{what} depends on {self.shown}, which the text does not decide."
-        return self.finding(
-            "unresolved", "unknown", message, "Write its value in, and check again."
-        )
 
 
 class Call(Value, frozen=True):
@@ -129,25 +96,6 @@ def _is_option(word: Word, previous: str) -> bool:
         return True
     is_value = previous.startswith("-") and "=" not in previous
     return not _starts_program(word) and (is_value or isinstance(word, Unknown) or word == "seq")
-
-
-def option(
-    command: Command, names: Sequence[str], start: int = 0, end: int | None = None
-) -> Setting | None:
-    """Its last mention, as `--a-b=1`, `--a_b 1` or `-N1`. A switch's value means nothing."""
-    words = command.words[:end]
-    for at in range(len(words) - 1, start - 1, -1):
-        text = str(words[at])
-        name, equals, value = text.partition("=")
-        if text[:2] in names and text[2:] and not equals:
-            name, equals, value = text[:2], "=", text[2:]
-        if name.replace("_", "-") not in names:
-            continue
-        line = command.word_lines[at]
-        if not equals:
-            return Setting(words[at + 1] if at + 1 < len(words) else "", line)
-        return Setting(Unknown(value) if isinstance(words[at], Unknown) else value, line)
-    return None
 
 
 def variable(command: Command, name: str) -> Setting | None:

@@ -7,16 +7,9 @@ from rankplan.plural import counted
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.hardware import Hardware
 from rankplan.verify.layouts.servers import server_of
+from rankplan.verify.options import Setting, option
 from rankplan.verify.ranks.affinity import may_use_nvls
-from rankplan.verify.scripts.calls import (
-    Call,
-    Script,
-    Setting,
-    family,
-    last_option,
-    option,
-    variable,
-)
+from rankplan.verify.scripts.calls import Call, Script, family, last_option, variable
 from rankplan.verify.scripts.nics import varies_by_rank
 from rankplan.verify.shell import Command
 

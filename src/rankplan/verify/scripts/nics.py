@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from rankplan.hostlist import natural_key
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
-from rankplan.verify.scripts.calls import Script, Setting, family, variable
+from rankplan.verify.options import Setting
+from rankplan.verify.scripts.calls import Script, family, variable
 from rankplan.verify.shell import Command
 
 _HCA = "NCCL_IB_HCA"

@@ -7,14 +7,13 @@ from rankplan.hostlist import natural_key
 from rankplan.spec.findings import Finding, Severity
 from rankplan.spec.plan import Outcome
 from rankplan.verify.manifests import Part
+from rankplan.verify.options import Setting, option
 from rankplan.verify.scripts.calls import (
     Call,
     Script,
-    Setting,
     family,
     hidden_options,
     last_option,
-    option,
     replica_nodes,
     torchrun_option,
     variable,
