@@ -145,8 +145,9 @@ def _regrouped(
 ) -> list[Seat] | None:
     """As `_on_spares`, but a piece with no spare beside it moves whole if it can."""
     seats, (ranks, ids) = list(seats), piece
+    if not (broken := _broken_runs(seats, lost, ranks)):
+        return None  # each piece lies in one node, so `_on_spares` has already done all there is
     unused, free = dict(unused), {each.node: each.gpus for each in fabric.hardware.free}
-    broken = _broken_runs(seats, lost, ranks)
     most = max(HOSTS_PRICED_IN_ALL // (len(seats) * max(len(broken), 1)), LEAST_PRICED)
     # Groups that can stay take their spares first. One that leaves frees its nodes for the rest.
     for may_leave, runs in ((False, broken), (True, broken[::-1]), (True, broken)):

@@ -95,12 +95,13 @@ def _wide_domains(hardware: Hardware) -> Counter[int]:
     return Counter(gpus.values())
 
 
-def degree_sets(job: Job, case: Case) -> list[Layout]:
-    """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
-    budget, exact, spare = gpu_budget(job), [], []
+def _with_spare_gpus(job: Job, case: Case, replicas: list[Layout]) -> list[Layout]:
+    """Each replica as often as the batch allows, and less often where that may be faster."""
+    if job.pins.dp:
+        return [replace(each, dp=job.pins.dp) for each in replicas]
+    budget = gpu_budget(job)
     micro_batches, rest = divmod(case.training.global_batch, job.pins.micro_batch or 1)
     batch_splits = divisors(case.training.global_batch if rest else micro_batches)
-
     domains = _wide_domains(job.hardware) if case.shape.experts else Counter()
 
     @functools.cache
@@ -111,22 +112,27 @@ def degree_sets(job: Job, case: Case) -> list[Layout]:
             splits, key=lambda dp: (dp % unit == 0, batch_splits[-1] % (dp * stages) == 0, dp)
         )
 
-    def sizes(replica: Layout, most: int) -> list[int]:
-        """Fewer GPUs may be faster, with expert groups whole or halved, or stages interleaved."""
+    def sizes(replica: Layout) -> list[int]:
+        """Fewer GPUs may keep expert groups whole or halved, or let stages interleave."""
+        most = budget // replica.gpus
         pieces = (replica.expert_ranks, -(-replica.expert_ranks // 2))
         held = (gpus_in_whole_groups(domains, ranks) // replica.gpus for ranks in pieces)
         depths = {1, replica.pp if len(_virtual_stages(case, replica.pp)) > 1 else 1}
         pairs = itertools.product({most, *(n for n in held if 0 < n < most)}, depths)
         return sorted({widest_dp(n, replica.attention_dp, pp) for n, pp in pairs}, reverse=True)
 
-    for replica in _replicas(job, case):
-        most = budget // replica.gpus
-        if 0 < (job.pins.dp or 1) <= most:
-            spare += [replace(replica, dp=dp) for dp in options(job.pins.dp, sizes(replica, most))]
-            if replica.gpus * (job.pins.dp or most) == case.training.gpus:
-                exact.append(replace(replica, dp=job.pins.dp or most))
+    return [replace(each, dp=dp) for each in replicas for dp in sizes(each)]
+
+
+def degree_sets(job: Job, case: Case) -> list[Layout]:
+    """With `gpus` given, the layouts that use them all; otherwise as many as the batch allows."""
+    budget, pinned_dp = gpu_budget(job), job.pins.dp
+    replicas = [each for each in _replicas(job, case) if each.gpus * (pinned_dp or 1) <= budget]
+    widest = (replace(each, dp=pinned_dp or budget // each.gpus) for each in replicas)
+    exact = [each for each in widest if each.gpus == case.training.gpus]
+    found = exact or _with_spare_gpus(job, case, replicas)
     # Beside a pinned EP that folds nowhere else, only a TP with faults of its own would be left.
-    return (exact or spare) if job.pins.ep else _whole_groups(exact or spare)
+    return found if job.pins.ep else _whole_groups(found)
 
 
 def busy_enough(layouts: Layouts, starts: Bools) -> Bools:
