@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from jobs import codes, merged, planned, with_change, write_fabric
+from expert_oracle import cluster_of, racks
+from jobs import codes, merged, planned, with_change
 
 import rankplan
 from rankplan.cost.training.case import Layouts, case_of
@@ -130,10 +131,8 @@ def test_a_family_that_the_framework_does_not_ship_is_a_warning():
 
 
 def on_racks(folder, sizes, model, batch):
-    leaves = {f"r{at}": [f"r{at}n{node}" for node in range(size)] for at, size in enumerate(sizes)}
-    cluster = {"fabric": write_fabric(folder, leaves), "gpu": "gb200", "nvlink_domains": "leaves"}
     train = {"global_batch": batch, "sequence_length": 4096}
-    return {"model": model, "cluster": cluster, "train": train}
+    return {"model": model, "cluster": cluster_of(racks(sizes), folder), "train": train}
 
 
 def test_no_unplaced_layout_beats_the_winner_on_ragged_racks(tmp_path):

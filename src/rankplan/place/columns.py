@@ -12,6 +12,7 @@ import numpy as np
 
 from rankplan.place.pool import LEAF, Pool, runs
 from rankplan.spec.layout import Layout
+from rankplan.spec.numbering import distinct
 from rankplan.spec.placement import Bools, Ints
 
 HOLE = -1
@@ -40,9 +41,7 @@ def _spend(free: Ints, grid: Layout) -> tuple[Bools, int]:
     gains, columns = (spare // costs) * (costs < grid.pp), spare // grid.pp
     most = min(budget // grid.pp, -(-int(columns.sum()) // grid.cp))
     options = []
-    for shared in sorted(
-        {round(each) for each in np.linspace(0, most, MOST_SHARED_TRIED).tolist()}
-    ):
+    for shared in distinct(np.linspace(0, most, MOST_SHARED_TRIED).round().astype(int)).tolist():
         for worth in (gains, gains - columns) if shared else (gains,):
             chosen = _knapsack(costs, worth, budget - shared * grid.pp)
             whole = gains[chosen].sum() + min(shared * grid.cp, columns[~chosen].sum())

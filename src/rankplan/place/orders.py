@@ -14,6 +14,7 @@ from rankplan.place.columns import whole_columns
 from rankplan.place.pool import DOMAIN, LEAF, Pool, runs
 from rankplan.place.seating import expert_hosts, host_extents
 from rankplan.spec.layout import AXES, Layout, RankOrder
+from rankplan.spec.numbering import distinct
 from rankplan.spec.placement import Ints
 from rankplan.spec.value import Value
 
@@ -86,8 +87,7 @@ def _fewest_switches(pool: Pool, hosts: int) -> Iterator[Pool]:
 def _widest_uplinks(pool: Pool, fabric: Fabric, hosts: int) -> Iterator[Pool]:
     """The pool without its narrowest leaves, which may slow every ring that passes them."""
     width = fabric.tiers[0].uplink_bytes_s[pool.levels[LEAF]]
-    widths = np.unique(width, return_counts=True)[0]  # without counts, NumPy imports all of np.ma
-    enough = [least for least in widths[1:] if (width >= least).sum() >= hosts]
+    enough = [least for least in distinct(width)[1:] if (width >= least).sum() >= hosts]
     for least in enough[::-1][: 2 * MOST_POOLS_OF_A_KIND]:
         yield pool.take(width >= least)
 

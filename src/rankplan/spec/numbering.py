@@ -4,10 +4,12 @@ from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankplan.spec.placement import Ints
 
 Key = TypeVar("Key", bound=Hashable)
+Number = TypeVar("Number", np.int64, np.float64)
 
 
 def numbered(keys: Iterable[Key]) -> tuple[list[Key], Ints]:
@@ -15,3 +17,8 @@ def numbered(keys: Iterable[Key]) -> tuple[list[Key], Ints]:
     seen: dict[Key, int] = {}
     numbers = [seen.setdefault(key, len(seen)) for key in keys]
     return list(seen), np.array(numbers, dtype=np.int64)
+
+
+def distinct(values: NDArray[Number]) -> NDArray[Number]:
+    """In ascending order. Without counts, `np.unique` would first import all of `np.ma`."""
+    return np.unique(values, return_counts=True)[0]

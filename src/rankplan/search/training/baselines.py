@@ -14,6 +14,7 @@ from rankplan.plural import counted
 from rankplan.search.common import Site
 from rankplan.spec.job import Policy
 from rankplan.spec.layout import Layout
+from rankplan.spec.numbering import distinct
 from rankplan.spec.placement import Ints
 from rankplan.spec.plan import Baseline, Bottleneck
 
@@ -43,7 +44,7 @@ def _baseline(case: Case, work: Work, traffic: Traffic, hosts: Ints, site: Site)
         step_time_s=step_s,
         mfu=mfu(case, traffic.seating.layout.gpus, step_s),
         split_groups=int(split_groups(traffic, fabric, hosts[None]).sum()),
-        leaves=int(np.count_nonzero(np.bincount(fabric.leaf_of_node[hosts[fabric.known[hosts]]]))),
+        leaves=len(distinct(fabric.leaf_of_node[hosts[fabric.known[hosts]]])),
         bottleneck=bottleneck,
         links=tuple(busiest(links, wiring) for links in carried(transfers, wiring)),
     )
